@@ -1,0 +1,167 @@
+// A contraction as blocks of rows by panels of columns. Either operand may supply the rows: zeros
+// are skipped in the rows, and the columns fill the vector lanes.
+#pragma once
+
+#include "lookup.h"
+
+namespace mpbench {
+
+constexpr int kPlainRows = 256;
+constexpr int kBlockRows = Recipe::few_values ? kLookupRows : kPlainRows;
+constexpr int kBlockPanels = 4;  // with kBlockTerms, keeps a block's panels in the L2 cache
+constexpr int kBlockColumns = kBlockPanels * kPanelColumns;
+
+// One operand, and the output axes that it spans.
+struct Side {
+  const float* data;
+  int tensor;
+  const Axes* axes;
+};
+
+struct Blocking {
+  Side rows, columns;
+  i64 block_rows, block_columns;
+  bool lookup;
+
+  i64 row_blocks() const { return ceil_div(rows.axes->count, block_rows); }
+  i64 column_blocks() const { return ceil_div(columns.axes->count, block_columns); }
+};
+
+// Where a block's rows or columns lie in their operand, the output and the bias.
+template <int room>
+struct Offsets {
+  i64 operand[room], out[room], bias[room];
+  int count;
+
+  void list(const Side& side, i64 first, i64 most) {
+    count = least(most, side.axes->count - first);
+    list_offsets(*side.axes, side.tensor, first, count, operand);
+    list_offsets(*side.axes, kOut, first, count, out);
+    list_offsets(*side.axes, kBias, first, count, bias);
+  }
+};
+
+class Block {
+  State sums[kBlockRows * kBlockPanels * kPanelVectors];
+  Panel panels[kBlockPanels];
+  Row nonzero, every;
+  Offsets<kBlockRows> rows;
+  Offsets<kBlockColumns> columns;
+  i64 row_terms[kBlockTerms], column_terms[kBlockTerms];
+  int panel_count;
+  Lookup lookup;
+  bool lookup_pays;
+  unsigned char pending[kBlockRows];  // a bit for each panel that a row has yet to add
+
+  State* sums_at(int row, int column) {
+    return sums + row * panel_count * kPanelVectors + column / kWidth;
+  }
+
+  void start(const Job& job, i64 out_offset) {
+    for (int row = 0; row < rows.count; row++)
+      for (int at = 0; at < panel_count * kPanelColumns; at += kWidth) {
+        Bits<V> index{};
+        if constexpr (State::stochastic)
+          for (int i = 0; i < least(kWidth, columns.count - at); i++)
+            index[i] = out_offset + rows.out[row] + columns.out[at + i];
+        *sums_at(row, at) = State::start(job.seed, index);
+      }
+  }
+
+  void add_by_lookup(const Job& job, const float* row_data, int terms) {
+    lookup_pays = lookup.list(row_data, rows.operand, rows.count, row_terms, terms);
+    for (int p = 0; p < panel_count && lookup_pays; p++) {
+      if (!panels[p].finite || panels[p].half_panels() < 2) continue;
+      int finished = 0;
+      lookup.run(job, panels[p], sums_at(0, p * kPanelColumns), panel_count * kPanelVectors,
+                 [&](int row) { pending[row] &= ~(1 << p), finished++; });
+      lookup_pays = 4 * finished > 3 * rows.count;
+    }
+  }
+
+  void add_terms(const Job& job, const float* row_data, i64 first, int terms, PassChooser& passes) {
+    std::memset(pending, (1 << panel_count) - 1, rows.count);
+    if constexpr (Recipe::few_values)
+      if (lookup_pays) add_by_lookup(job, row_data, terms);
+
+    const auto quick = Unit<false>::of(job);
+    const i64 end = first + terms;
+    bool finite = true;
+    for (int p = 0; p < panel_count; p++) finite &= panels[p].finite;
+    for (int row = 0; row < rows.count; row++) {
+      if (!pending[row]) continue;
+      const float* source = row_data + rows.operand[row];
+      nonzero.list<kSkipZeros>(source, row_terms, terms);
+      if constexpr (Recipe::has_quick) nonzero.prepare_factors(quick);
+      if (!finite) every.list<false>(source, row_terms, terms);  // 0 times infinity is NaN
+      for (int p = 0; p < panel_count; p++) {
+        if (!(pending[row] >> p & 1)) continue;
+        Panel& panel = panels[p];
+        State* saved = sums_at(row, p * kPanelColumns);
+        auto careful = [&] {
+          for (int half = 0; half < panel.half_panels(); half++)
+            careful_pass(job, panel.finite ? nonzero : every, panel, half * kPanelColumns / 2,
+                         saved + half * kPanelVectors / 2, first, end);
+        };
+        if (panel.finite) passes.run([&] { return quick_pass(job, nonzero, panel, saved, first, end); }, careful);
+        else careful();
+      }
+    }
+  }
+
+  void finish(const Job& job, float* out, const float* bias) {
+    const auto unit = Unit<true>::of(job);
+    constexpr int stretch = 16;  // a cache line of the output, where the rows are its last axis
+    bool runs[kBlockColumns / kWidth], bias_by_column = false;
+    for (int i = 0; i < columns.count; i++) bias_by_column |= columns.bias[i] != 0;
+    for (int at = 0; at < columns.count; at += kWidth)
+      runs[at / kWidth] = at + kWidth <= columns.count && is_run(columns.out + at, kWidth);
+    for (int first = 0; first < rows.count; first += stretch)
+      for (int at = 0; at < columns.count; at += kWidth) {
+        const int count = least(kWidth, columns.count - at);
+        V addend{};
+        for (int row = first; row < least(rows.count, first + stretch); row++) {
+          if (bias && !bias_by_column)
+            addend = splat<V>(bias[rows.bias[row]]);
+          else if (bias && (row == first || rows.bias[row] != rows.bias[row - 1]))
+            addend = gather<V>(bias + rows.bias[row], count, [&](int i) { return columns.bias[at + i]; });
+          const V value = unit.finish(*sums_at(row, at), job, addend);
+          float* target = out + rows.out[row];
+          if (runs[at / kWidth]) store(target + columns.out[at], value);
+          else scatter(target, value, count, [&](int i) { return columns.out[at + i]; });
+        }
+      }
+  }
+
+ public:
+  __attribute__((noinline)) void compute(const Job& job, const Blocking& plan, i64 task) {
+    const i64 row_block = task % plan.row_blocks(), rest = task / plan.row_blocks();
+    const i64 batch = rest / plan.column_blocks();
+    rows.list(plan.rows, row_block * plan.block_rows, plan.block_rows);
+    columns.list(plan.columns, rest % plan.column_blocks() * plan.block_columns, plan.block_columns);
+    panel_count = ceil_div(columns.count, kPanelColumns);
+    const float* row_data = plan.rows.data + offset_of(job.batch, plan.rows.tensor, batch);
+    const float* column_data = plan.columns.data + offset_of(job.batch, plan.columns.tensor, batch);
+    const i64 out_offset = offset_of(job.batch, kOut, batch);
+
+    start(job, out_offset);
+    PassChooser passes;
+    lookup_pays = plan.lookup;
+    const i64 total = job.terms.count;
+    for (i64 first = 0, terms; first < total; first += terms) {
+      terms = ceil_div(total - first, ceil_div(total - first, kBlockTerms));
+      list_offsets(job.terms, plan.rows.tensor, first, terms, row_terms);
+      list_offsets(job.terms, plan.columns.tensor, first, terms, column_terms);
+      for (int p = 0, at = 0; p < panel_count; p++, at += kPanelColumns) {
+        panels[p].pack(column_data, columns.operand + at, least(kPanelColumns, columns.count - at),
+                       column_terms, terms);
+        panels[p].survey(terms, job.careful.product.min_normal * job.careful.unscale);
+      }
+      add_terms(job, row_data, first, terms, passes);
+    }
+    finish(job, job.out + out_offset,
+           job.bias ? job.bias + offset_of(job.batch, kBias, batch) : nullptr);
+  }
+};
+
+}  // namespace mpbench

@@ -1,0 +1,164 @@
+// The lane types of a CPU: the widest vectors that the compiler was told it may use.
+#pragma once
+
+#include <cstring>
+
+#include "../layout.h"
+
+#if defined(__AVX2__) && defined(__FMA__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+namespace mpbench {
+
+#if defined(__AVX512DQ__)
+constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__) && defined(__FMA__)
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+
+constexpr bool kHasInexactFlag = true;
+
+typedef float Floats __attribute__((vector_size(kVectorBytes)));
+typedef double Doubles __attribute__((vector_size(kVectorBytes)));
+typedef u32 Words __attribute__((vector_size(kVectorBytes)));
+typedef u64 LongWords __attribute__((vector_size(kVectorBytes)));
+typedef float HalfOfFloats __attribute__((vector_size(kVectorBytes / 2)));
+
+template <class V>
+struct Lane;
+template <>
+struct Lane<Floats> {
+  using Scalar = float;
+  using Word = u32;
+  using Bits = Words;
+  using Stored = Floats;
+};
+template <>
+struct Lane<Doubles> {
+  using Scalar = double;
+  using Word = u64;
+  using Bits = LongWords;
+  using Stored = HalfOfFloats;
+};
+
+template <class V>
+constexpr int kLanes = sizeof(V) / sizeof(typename Lane<V>::Scalar);
+
+Floats vector_of(float);
+Doubles vector_of(double);
+template <class Real>
+using VectorOf = decltype(vector_of(Real{}));
+
+MP_INLINE Words bits_of(Floats x) { return (Words)x; }
+MP_INLINE LongWords bits_of(Doubles x) { return (LongWords)x; }
+MP_INLINE Floats from_bits(Words x) { return (Floats)x; }
+MP_INLINE Doubles from_bits(LongWords x) { return (Doubles)x; }
+
+template <class Comparison>
+MP_INLINE auto mask_of(Comparison x) {
+  if constexpr (sizeof(x[0]) == 4) return (Words)x;
+  else return (LongWords)x;
+}
+
+// x86 and Arm make quiet NaNs with an empty payload, which no rounding increment can carry out of.
+MP_INLINE Doubles settle_nan(Doubles x) { return x; }
+
+#if defined(__AVX512DQ__)
+MP_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+MP_INLINE Doubles fma(Doubles a, Doubles b, Doubles c) { return _mm512_fmadd_pd(a, b, c); }
+MP_INLINE Doubles truncate(Doubles x) {
+  return _mm512_roundscale_pd(x, _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC);
+}
+MP_INLINE Doubles widen(HalfOfFloats x) { return _mm512_cvtps_pd(x); }
+MP_INLINE LongWords multiply_low(LongWords a, LongWords b) {
+  return (LongWords)_mm512_mul_epu32((__m512i)a, (__m512i)b);
+}
+MP_INLINE bool any(Words mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask); }
+#elif defined(__AVX2__) && defined(__FMA__)
+MP_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+MP_INLINE Doubles fma(Doubles a, Doubles b, Doubles c) { return _mm256_fmadd_pd(a, b, c); }
+MP_INLINE Doubles truncate(Doubles x) {
+  return _mm256_round_pd(x, _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC);
+}
+MP_INLINE Doubles widen(HalfOfFloats x) { return _mm256_cvtps_pd(x); }
+MP_INLINE LongWords multiply_low(LongWords a, LongWords b) {
+  return (LongWords)_mm256_mul_epu32((__m256i)a, (__m256i)b);
+}
+MP_INLINE bool any(Words mask) { return _mm256_movemask_ps((__m256)mask); }
+#else
+#if defined(__aarch64__)
+MP_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+MP_INLINE Doubles fma(Doubles a, Doubles b, Doubles c) { return vfmaq_f64(c, a, b); }
+MP_INLINE Doubles truncate(Doubles x) { return vrndq_f64(x); }
+#else
+MP_INLINE Floats fma(Floats a, Floats b, Floats c) {
+  for (int i = 0; i < 4; i++) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return c;
+}
+MP_INLINE Doubles fma(Doubles a, Doubles b, Doubles c) {
+  return Doubles{__builtin_fma(a[0], b[0], c[0]), __builtin_fma(a[1], b[1], c[1])};
+}
+MP_INLINE Doubles truncate(Doubles x) {
+  return Doubles{__builtin_trunc(x[0]), __builtin_trunc(x[1])};
+}
+#endif
+MP_INLINE Doubles widen(HalfOfFloats x) { return __builtin_convertvector(x, Doubles); }
+MP_INLINE LongWords multiply_low(LongWords a, LongWords b) { return a * b; }
+MP_INLINE bool any(Words mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
+#endif
+
+MP_INLINE Floats widen(Floats x) { return x; }
+MP_INLINE bool any(LongWords mask) { return any((Words)mask); }
+
+// max(|x|, floor). What a NaN gives does not matter.
+template <class V>
+MP_INLINE V max_magnitude(V x, V floor) {
+  V positive = from_bits(bits_of(x) & (~typename Lane<V>::Word(0) >> 1));
+  return positive > floor ? positive : floor;
+}
+
+// Tensors hold float32, whatever the lanes hold.
+template <class V>
+MP_INLINE V load(const float* source) {
+  typename Lane<V>::Stored stored;
+  std::memcpy(&stored, source, sizeof stored);
+  return widen(stored);
+}
+
+template <class V>
+MP_INLINE auto narrow(V x) { return __builtin_convertvector(x, typename Lane<V>::Stored); }
+
+template <class V>
+MP_INLINE void store(float* target, V x) {
+  auto stored = narrow(x);
+  std::memcpy(target, &stored, sizeof stored);
+}
+
+// Lane i comes from source[offset(i)]. Lanes from `count` on are zero.
+template <class V, class Offset>
+MP_INLINE V gather(const float* source, int count, Offset offset) {
+  typename Lane<V>::Stored stored{};
+  if (count == kLanes<V>) {
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes<V>; i++) stored[i] = source[offset(i)];
+  } else {
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes<V>; i++) stored[i] = i < count ? source[offset(i)] : 0.f;
+  }
+  return widen(stored);
+}
+
+template <class V, class Offset>
+MP_INLINE void scatter(float* target, V x, int count, Offset offset) {
+  auto stored = narrow(x);
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes<V>; i++)
+    if (i < count) target[offset(i)] = stored[i];
+}
+
+}  // namespace mpbench

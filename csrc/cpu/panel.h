@@ -1,0 +1,198 @@
+// The inner kernel of a matrix product: the nonzero factors of one row against a packed panel.
+#pragma once
+
+#include "tile.h"
+
+namespace mpbench {
+
+constexpr int kPanelVectors = 8;  // enough independent sums to cover the latency of a step
+constexpr int kPanelColumns = kPanelVectors * kWidth;
+constexpr int kBlockTerms = 256;
+
+constexpr double kStepCycles = sizeof(Real) == 8 ? 5 : Recipe::fused ? 1.8 : 3;
+
+// A zero term changes no sum except Kahan's, which moves its compensation into the total.
+constexpr bool kSkipZeros = Recipe::summation != Summation::Kahan;
+constexpr bool kHasNormalPath =
+    Recipe::has_quick && !Recipe::fused && !Recipe::Product::native && !Recipe::Product::on_grid;
+
+MP_INLINE u32 bits_in(const float& x) {
+  u32 bits;
+  std::memcpy(&bits, &x, sizeof bits);
+  return bits;
+}
+MP_INLINE u32 magnitude_bits(const float& x) { return bits_in(x) & 0x7fffffff; }
+
+MP_INLINE bool is_run(const i64* offsets, int count) {
+  bool run = true;
+  for (int i = 1; i < count; i++) run &= offsets[i] == offsets[0] + i;
+  return run;
+}
+
+struct alignas(64) Panel {
+  float value[kBlockTerms][kPanelColumns];
+  // A factor whose magnitude has at least these bits makes no subnormal product with this term.
+  u32 normal_from[kBlockTerms];
+  int columns;
+  bool finite;
+  int tested, subnormal;  // how the test against normal_from has gone so far
+
+  int half_panels() const { return columns > kPanelColumns / 2 ? 2 : 1; }
+
+  void pack(const float* source, const i64* column_offsets, int column_count,
+            const i64* term_offsets, int terms) {
+    constexpr int width = kLanes<Floats>, stretch = 16;  // a cache line of each source row
+    columns = column_count;
+    const int padded = half_panels() * kPanelColumns / 2;
+    bool runs[kPanelColumns / width];
+    for (int at = 0; at < padded; at += width)
+      runs[at / width] = at + width <= columns && is_run(column_offsets + at, width);
+    for (int first = 0; first < terms; first += stretch) {
+      const int end = least(terms, first + stretch);
+      for (int at = 0; at < padded; at += width) {
+        const i64* offsets = column_offsets + at;
+        if (runs[at / width]) {
+          for (int k = first; k < end; k++)
+            store(value[k] + at, load<Floats>(source + offsets[0] + term_offsets[k]));
+        } else {
+          const int count = least(width, columns - at);
+          for (int k = first; k < end; k++)
+            store(value[k] + at, gather<Floats>(source + term_offsets[k], count,
+                                                [&](int i) { return offsets[i]; }));
+        }
+      }
+    }
+  }
+
+  void survey(int terms, float min_normal) {
+    const int padded = half_panels() * kPanelColumns / 2;
+    tested = subnormal = 0;
+    Words largest{};
+    for (int k = 0; k < terms; k++) {
+      Words below_smallest = ~Words{};  // a zero wraps around, and so does not count
+      for (int at = 0; at < padded; at += kLanes<Floats>) {
+        Words bits = bits_of(magnitude(load<Floats>(value[k] + at)));
+        largest = bits > largest ? bits : largest;
+        below_smallest = bits - 1 < below_smallest ? bits - 1 : below_smallest;
+      }
+      if constexpr (kHasNormalPath) {
+        u32 bits = ~0u;
+        for (int i = 0; i < kLanes<Floats>; i++) bits = least<u32>(bits, below_smallest[i]);
+        const float smallest = from_bits(Words{} + (bits + 1))[0];
+        normal_from[k] = smallest == 0 ? 0 : magnitude_bits(min_normal / smallest) + 1;
+      }
+    }
+    finite = !any(mask_of(largest >= Encoding<Floats>::exponent));
+  }
+};
+
+// The factors of one row in one block of terms.
+struct alignas(64) Row {
+  static constexpr int kRoom = kBlockTerms + kWidth;
+  Real plain[kRoom], shifted[kRoom], split[kRoom];
+  float value[kRoom];
+  int term[kRoom];
+  int count;
+
+  template <bool skip_zeros>
+  MP_INLINE void list(const float* source, const i64* term_offsets, int terms) {
+    i64 kept = 0;
+#pragma GCC unroll 4
+    for (int k = 0; k < terms; k++) {
+      const u32 bits = bits_in(source[term_offsets[k]]);
+      std::memcpy(value + kept, &bits, sizeof bits);
+      term[kept] = k;
+      kept += !skip_zeros || bits << 1 != 0;
+    }
+    count = kept;
+    store(value + kept, V{});
+  }
+
+  MP_INLINE void prepare_factors(const Unit<false>& unit) {
+    for (int at = 0; at < count; at += kWidth) {
+      const Factor<V> factor = unit.factor(load<V>(value + at));
+      std::memcpy(plain + at, &factor.plain, sizeof(V));
+      if constexpr (!Recipe::fused) {
+        std::memcpy(shifted + at, &factor.shifted, sizeof(V));
+        std::memcpy(split + at, &factor.split, sizeof(V));
+      }
+    }
+  }
+};
+
+// Hides a pointer from the compiler, which would otherwise load all that two branches share ahead
+// of them, and spill the sums to make room.
+MP_INLINE const float* opaque(const float* pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
+}
+
+template <int vectors>
+__attribute__((noinline)) bool quick_steps(const Job& job, const Row& row, Panel& panel,
+                                           State* saved, i64 first_term, i64 end_term) {
+  Tile<vectors, false> tile(job, saved, first_term);
+  // Where both outcomes of the test are common, wrong guesses cost more than the shorter step saves.
+  const bool test = sizeof(Real) == 8 || panel.subnormal * 4 <= panel.tested + 64;
+  const u32 considered = test ? 0x7fffffff : 0;
+  int subnormal = 0;
+  for (i64 entry = 0, count = row.count; entry < count; entry++) {
+    const i64 k = row.term[entry];
+    const float* b = panel.value[k];
+    const Factor<V> a{splat<V>(row.plain[entry]), splat<V>(row.shifted[entry]),
+                      splat<V>(row.split[entry])};
+    tile.reach(first_term + k);
+    if (kHasNormalPath && (bits_in(row.value[entry]) & considered) >= panel.normal_from[k]) {
+      b = opaque(b);
+#pragma GCC unroll 16
+      for (int i = 0; i < vectors; i++)
+        tile.unit.template step<true>(tile.sum[i], a, load<V>(b + i * kWidth), first_term + k);
+    } else {
+      subnormal++;
+#pragma GCC unroll 16
+      for (int i = 0; i < vectors; i++)
+        tile.unit.step(tile.sum[i], a, load<V>(b + i * kWidth), first_term + k);
+    }
+  }
+  panel.tested += row.count, panel.subnormal += subnormal;
+  return tile.save(saved, end_term);
+}
+
+MP_INLINE bool quick_pass(const Job& job, const Row& row, Panel& panel, State* saved,
+                          i64 first_term, i64 end_term) {
+  auto steps = panel.half_panels() == 2 ? quick_steps<kPanelVectors> : quick_steps<kPanelVectors / 2>;
+  return steps(job, row, panel, saved, first_term, end_term);
+}
+
+// Covers half a panel, from `first_column`.
+__attribute__((noinline)) inline void careful_pass(const Job& job, const Row& row,
+                                                   const Panel& panel, int first_column,
+                                                   State* saved, i64 first_term, i64 end_term) {
+  constexpr int vectors = kPanelVectors / 2;
+  Bits<V> numbers{};
+  for (int i = 0; i < vectors; i++) numbers |= mask_of(saved[i].part[0] == saved[i].part[0]);
+  // No term takes a sum back from NaN. An open chunk still has to reach the total.
+  if (!any(numbers) && Recipe::summation != Summation::Chunked) return;
+
+  Tile<vectors, true> tile(job, saved, first_term);
+  for (i64 entry = 0, count = row.count; entry < count; entry++) {
+    const i64 k = row.term[entry];
+    const float* b = panel.value[k] + first_column;
+    const V a = splat<V>(row.value[entry]);
+    tile.reach(first_term + k);
+    // Padding differs from a plain zero only where a zero meets a factor that is not finite.
+    if (magnitude_bits(row.value[entry]) - 1 >= Encoding<Floats>::exponent - 1) {
+      b = opaque(b);
+#pragma GCC unroll 16
+      for (int i = 0; i < vectors; i++)
+        tile.unit.guarded_step(tile.sum[i], a, load<V>(b + i * kWidth), first_term + k);
+    } else {
+      const Factor<V> factor = tile.unit.factor(a);
+#pragma GCC unroll 16
+      for (int i = 0; i < vectors; i++)
+        tile.unit.step(tile.sum[i], factor, load<V>(b + i * kWidth), first_term + k);
+    }
+  }
+  tile.save(saved, end_term);
+}
+
+}  // namespace mpbench

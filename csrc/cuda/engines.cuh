@@ -1,0 +1,89 @@
+// How a thread holds operands and sums: as scalars through arithmetic.h, or as pairs in the GPU's
+// own 16-bit arithmetic where that is the recipe's arithmetic.
+#pragma once
+
+#include "places.cuh"
+
+namespace mpbench {
+
+using Job = Contraction<Real>;
+using State = Sum<Real, Recipe>;
+
+template <bool careful>
+struct ScalarEngine {
+  static constexpr int width = 1;  // columns in one Register
+  static constexpr bool has_quick = Recipe::has_quick;
+  using Register = Real;
+  using Element = Real;
+  using Accumulator = State;
+
+  const Job& job;
+  const Mac<Real, Recipe, careful> unit;
+  i64 chunk_end;
+
+  MP_INLINE ScalarEngine(const Job& job) : job(job), unit(unit.of(job)), chunk_end(job.chunk) {}
+
+  static MP_INLINE Register row_factor(float a) { return a; }
+  static MP_INLINE Element column_factor(float b) { return b; }
+  MP_INLINE Accumulator start(i64 output_index) const { return State::start(job.seed, output_index); }
+
+  MP_INLINE void step(Accumulator& sum, Register a, Register b, i64 k) const {
+    if constexpr (careful) unit.guarded_step(sum, a, b, k);
+    else unit.step(sum, unit.factor(a), b, k);
+  }
+
+  // Comes after term k has gone into all of the thread's sums.
+  template <int count>
+  MP_INLINE void end_term(Accumulator (&sums)[count], i64 k) {
+    if constexpr (Recipe::summation == Summation::Chunked) {
+      if (k + 1 < chunk_end) return;
+#pragma unroll
+      for (int i = 0; i < count; i++) unit.close_chunk(sums[i], k / job.chunk);
+      chunk_end += job.chunk;
+    }
+  }
+
+  MP_INLINE bool needs_care(const Accumulator& sum) const { return sum.taint() != 0; }
+  MP_INLINE State result(const Accumulator& sum, int) const { return unit.leave(sum); }
+};
+
+// The hardware deals with overflow and subnormals, so only padding needs the careful pass.
+template <class Pair, bool careful>
+struct PairEngine {
+  static constexpr int width = 2;
+  static constexpr bool has_quick = true;
+  static constexpr u32 minus_zeros = 0x80008000;
+  using Register = u32;
+  using Element = u16;
+  using Accumulator = u32;
+
+  const Job& job;
+
+  MP_INLINE PairEngine(const Job& job) : job(job) {}
+
+  static MP_INLINE Register row_factor(float a) { return Pair::encode(a) * 0x10001u; }
+  static MP_INLINE Element column_factor(float b) { return Pair::encode(b); }
+  MP_INLINE Accumulator start(i64) const { return 0; }
+
+  MP_INLINE void step(Accumulator& sum, Register a, Register b, i64) const {
+    if constexpr (careful) a &= ~__vcmpeq2(b, minus_zeros);
+    if constexpr (Recipe::fused) sum = Pair::fma(a, b, sum);
+    else sum = Pair::fma(Pair::fma(a, b, minus_zeros), Pair::ones, sum);
+  }
+
+  template <int count>
+  MP_INLINE void end_term(Accumulator (&)[count], i64) {}
+
+  MP_INLINE bool needs_care(Accumulator sum) const {
+    const float low = Pair::decode(sum), high = Pair::decode(sum >> 16);
+    return job.padded && (low != low || high != high);
+  }
+  MP_INLINE State result(Accumulator sum, int half) const { return {{Pair::decode(sum >> 16 * half)}}; }
+};
+
+MP_INLINE void store_result(const Job& job, State sum, i64 out_offset, i64 bias_offset) {
+  const Real bias = job.bias ? job.bias[bias_offset] : 0.f;
+  job.out[out_offset] = canonical(float(Mac<Real, Recipe, true>::of(job).finish(sum, job, bias)));
+}
+
+}  // namespace mpbench

@@ -1,0 +1,79 @@
+// The lane types of a CUDA thread: float, double, and a pair of 16-bit floats in one register.
+#pragma once
+
+#include "../layout.h"
+
+namespace mpbench {
+
+constexpr bool kHasInexactFlag = false;
+
+template <class V>
+struct Lane;
+template <>
+struct Lane<float> {
+  using Scalar = float;
+  using Word = u32;
+  using Bits = u32;
+};
+template <>
+struct Lane<double> {
+  using Scalar = double;
+  using Word = u64;
+  using Bits = u64;
+};
+
+MP_INLINE u32 bits_of(float x) { return __float_as_uint(x); }
+MP_INLINE u64 bits_of(double x) { return __double_as_longlong(x); }
+MP_INLINE float from_bits(u32 x) { return __uint_as_float(x); }
+MP_INLINE double from_bits(u64 x) { return __longlong_as_double(x); }
+MP_INLINE int mask_of(bool x) { return -int(x); }
+
+MP_INLINE float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+MP_INLINE double fma(double a, double b, double c) { return __fma_rn(a, b, c); }
+MP_INLINE double truncate(double x) { return trunc(x); }
+MP_INLINE u64 multiply_low(u64 a, u64 b) { return u32(a) * u32(b); }
+MP_INLINE float max_magnitude(float x, float floor) { return fmaxf(fabsf(x), floor); }
+MP_INLINE double max_magnitude(double x, double floor) { return fmax(fabs(x), floor); }
+
+// A GPU's NaN may have every payload bit set, and a rounding increment would carry out of it.
+MP_INLINE double settle_nan(double x) { return x != x ? from_bits(0x7ff8ull << 48) : x; }
+
+using u16 = unsigned short;
+
+// Instructions that have no intrinsic without the toolkit's headers.
+#ifdef __CUDACC__
+MP_INLINE u32 fma_f16x2(u32 a, u32 b, u32 c) {
+  asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  return c;
+}
+MP_INLINE u16 to_f16(float x) {
+  u16 half;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(x));
+  return half;
+}
+MP_INLINE float from_f16(u16 half) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(half));
+  return x;
+}
+MP_INLINE u32 fma_bf16x2(u32 a, u32 b, u32 c) {
+  asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  return c;
+}
+#endif
+
+struct Half2 {
+  static constexpr u32 ones = 0x3c003c00;
+  static MP_INLINE u16 encode(float x) { return to_f16(x); }
+  static MP_INLINE float decode(u16 x) { return from_f16(x); }
+  static MP_INLINE u32 fma(u32 a, u32 b, u32 c) { return fma_f16x2(a, b, c); }
+};
+
+struct Bfloat2 {
+  static constexpr u32 ones = 0x3f803f80;
+  static MP_INLINE u16 encode(float x) { return bits_of(x) >> 16; }
+  static MP_INLINE float decode(u16 x) { return from_bits(u32(x) << 16); }
+  static MP_INLINE u32 fma(u32 a, u32 b, u32 c) { return fma_bf16x2(a, b, c); }
+};
+
+}  // namespace mpbench

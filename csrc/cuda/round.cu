@@ -1,0 +1,24 @@
+// Rounds a strided tensor into another. The generated prelude defines Real and ElementStyle.
+#include "places.cuh"
+
+namespace mpbench {
+
+constexpr int kElementsPerThread = 4;  // loads in flight; cuda_shapes.py has the same
+
+extern "C" __global__ void __launch_bounds__(kThreads) run(const __grid_constant__ Rounding<Real> job) {
+  const i64 first = i64(blockIdx.x) * kThreads * kElementsPerThread + threadIdx.x;
+  Place places[kElementsPerThread];
+  float values[kElementsPerThread];
+#pragma unroll
+  for (int i = 0; i < kElementsPerThread; i++) {
+    places[i] = locate(job.axes, first + i * kThreads);
+    values[i] = job.source[places[i].at[kSource]];
+  }
+#pragma unroll
+  for (int i = 0; i < kElementsPerThread; i++)
+    if (first + i * kThreads < job.axes.count)
+      job.target[places[i].at[kTarget]] = canonical(float(round_element<ElementStyle>(
+          job.grid, Real(values[i]), job.seed, places[i].at[kLogical], job.keep_zero_sign)));
+}
+
+}  // namespace mpbench

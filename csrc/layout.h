@@ -1,0 +1,79 @@
+// The arguments that Python passes to a kernel. mpbench/kernels/layout.py mirrors every struct.
+#pragma once
+
+#ifdef __CUDACC__
+#define MP_INLINE __device__ __forceinline__
+#else
+#define MP_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace mpbench {
+
+using i64 = long long;
+using u64 = unsigned long long;
+using u32 = unsigned int;
+
+constexpr int kMaxRank = 8;
+
+// The tensors that an axis steps through, in a contraction and in a rounding pass.
+enum { kA, kB, kOut, kBias };
+enum { kSource, kTarget, kLogical };
+
+// Several tensor axes seen as one flat index, slowest first.
+struct Axes {
+  i64 count;
+  i64 rank;
+  i64 size[kMaxRank];
+  i64 stride[4][kMaxRank];
+};
+
+// One format's constants, already multiplied by the working scale. With s the number of fraction
+// bits that the lane has beyond the format's, `shift` is 2^s under ties-to-even and 2^-man under
+// the other modes.
+template <class Real>
+struct Grid {
+  u64 noise_mask;
+  i64 man;
+  Real shift;
+  Real shift_less_one;
+  Real low, high;  // the smallest and the largest normal binade, times shift
+  Real gap;        // stands in for the binade below min_normal when there are no subnormals
+  Real min_normal, largest;
+  Real overflow;          // what a magnitude past `largest` becomes
+  Real to_top, from_top;  // a trip that the lane overflows on if the format does
+};
+
+template <class Real>
+struct MacConstants {
+  Grid<Real> product, sum;
+  Real scale, unscale;
+};
+
+// out[batch, row, column] = sum over terms of a[batch, row, term] * b[batch, column, term], + bias.
+// The operands are already rounded, and their zeros are +0. Where `padded` is set, a -0 in b is
+// padding: a zero term even when it meets an infinity or a NaN. `out` is contiguous, so an offset
+// into it is the logical index that keys stochastic rounding.
+template <class Real>
+struct Contraction {
+  const float* a;
+  const float* b;
+  float* out;
+  const float* bias;
+  u64 seed;
+  i64 chunk;
+  i64 padded;
+  Axes batch, rows, columns, terms;
+  MacConstants<Real> quick, careful;
+};
+
+template <class Real>
+struct Rounding {
+  const float* source;
+  float* target;
+  u64 seed;
+  i64 keep_zero_sign;
+  Axes axes;
+  Grid<Real> grid;
+};
+
+}  // namespace mpbench

@@ -1,0 +1,34 @@
+"""The errors that are the user's to mend, as opposed to faults in mpbench."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class MpbenchError(Exception):
+    """Its message is one line that names the cause."""
+
+
+class InputError(MpbenchError, ValueError):
+    """A bad spec, name, rule, config, file or device."""
+
+
+class KernelError(MpbenchError, RuntimeError):
+    """A kernel could not be built or launched, or failed its self-check."""
+
+
+class UnsupportedProductError(MpbenchError, NotImplementedError):
+    """A converted model multiplied in a way that cannot be simulated."""
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """A clause for an error message, naming the choice that is closest to `word`."""
+    matches = get_close_matches(word[:200], list(choices), n=1, cutoff=0)
+    return f"; did you mean {matches[0]!r}?" if matches else ""
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of any exception."""
+    lines = str(error).strip().splitlines()
+    if isinstance(error, MpbenchError):
+        return " ".join(lines)
+    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__

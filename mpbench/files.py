@@ -1,0 +1,41 @@
+"""Where mpbench's own files are, and how it writes any file."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parent
+
+
+def shipped(folder: str) -> Path:
+    """A top-level folder of the repository, which a wheel carries inside the package."""
+    inside = PACKAGE / folder
+    return inside if inside.is_dir() else PACKAGE.parent / folder
+
+
+def cache_dir() -> Path:
+    """The home of compiled kernels and downloaded data sets."""
+    if chosen := os.environ.get("MPBENCH_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mpbench"
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a private path to write, which then takes the place of `path` in one step."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    private = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        yield private
+        with private.open("rb") as written:
+            os.fsync(written.fileno())
+        private.replace(path)
+    finally:
+        private.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as private:
+        private.write_text(text, encoding="utf-8", errors="backslashreplace")

@@ -1,0 +1,53 @@
+"""A precision spec: the formats of a layer's operands, products and sums."""
+
+from dataclasses import dataclass
+
+from mpbench.formats.floats import FLOAT32, FloatFormat
+
+# Raised whenever a spec would compute other bits than before. It is part of each record's key.
+ARITHMETIC_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Spec:
+    operands: FloatFormat
+    product: FloatFormat | None = None  # None: exact
+    sum: FloatFormat | None = None  # None: PyTorch's own kernel makes products and sums
+    chunk: int = 0  # 0: one run
+    kahan: bool = False
+
+    @property
+    def is_baseline(self) -> bool:
+        """Whether this is plain `fp32`, which leaves a layer as it is."""
+        return self.sum is None and self.operands == FLOAT32
+
+    @property
+    def formats(self) -> list[FloatFormat]:
+        return [part for part in (self.operands, self.product, self.sum) if part]
+
+    @property
+    def stochastic(self) -> bool:
+        return any(part.stochastic for part in self.formats)
+
+    @property
+    def saturates(self) -> bool:
+        """Whether an overflow can pass without leaving an infinity or a NaN."""
+        return any(part.saturates for part in self.formats)
+
+    def spelled_out(self) -> dict[str, str]:
+        """The arithmetic of the operands, of each product and of each sum."""
+        if self.sum is None:
+            operands = "fp32" if self.is_baseline else str(self.operands)
+            return {"operands": operands, "product": "pytorch", "sum": "pytorch"}
+        order = ":kahan" if self.kahan else f":chunk{self.chunk}" if self.chunk else ""
+        product = str(self.product or "exact")
+        return {"operands": str(self.operands), "product": product, "sum": f"{self.sum}{order}"}
+
+    def __str__(self) -> str:
+        """The shortest text that parses to this spec."""
+        if self.sum is None:
+            return "fp32" if self.is_baseline else f"{self.operands}/fp32"
+        parts = self.spelled_out()
+        if self.operands == self.product == self.sum:
+            return parts["sum"]
+        return "/".join(part for part in parts.values() if part != "exact")

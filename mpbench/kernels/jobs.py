@@ -1,0 +1,49 @@
+"""Fills in a kernel's argument for particular tensors."""
+
+import ctypes
+from functools import lru_cache
+
+from torch import Tensor
+
+from mpbench.formats import FloatFormat
+from mpbench.kernels.layout import Axes, Loops, contiguous_strides, pack_axes
+from mpbench.kernels.recipe import Recipe
+
+
+def rounding_job(
+    recipe: Recipe,
+    source: Tensor,
+    target_address: int,
+    target_strides: tuple[int, ...],
+    seed: int,
+    keep_zero_sign: bool,
+) -> ctypes.Structure:
+    target = recipe.subject
+    assert isinstance(target, FloatFormat)
+    job = type(recipe.job).from_buffer_copy(recipe.job)
+    job.source, job.target, job.seed = source.data_ptr(), target_address, seed
+    job.keep_zero_sign = keep_zero_sign and target.has_negative_zero
+    job.axes = _rounding_axes(source.shape, source.stride(), target_strides, target.stochastic)
+    return job
+
+
+def contraction_job(
+    recipe: Recipe, loops: Loops, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, seed: int
+) -> ctypes.Structure:
+    job = type(recipe.job).from_buffer_copy(recipe.job)
+    job.a, job.b, job.out = a.data_ptr(), b.data_ptr() + 4 * loops.b_start, out.data_ptr()
+    job.bias = None if bias is None else bias.data_ptr()
+    job.seed, job.padded = seed, loops.padded
+    job.batch, job.rows = loops.batch, loops.rows
+    job.columns, job.terms = loops.columns, loops.terms
+    return job
+
+
+@lru_cache(maxsize=4096)
+def _rounding_axes(
+    shape: tuple[int, ...], source: tuple[int, ...], target: tuple[int, ...], indexed: bool
+) -> Axes:
+    """Walks in the target's order. Only stochastic rounding needs each element's logical index."""
+    logical = contiguous_strides(shape) if indexed else (0,) * len(shape)
+    axes = zip(shape, source, target, logical, strict=True)
+    return pack_axes(sorted(axes, key=lambda axis: -axis[2]))

@@ -1,0 +1,74 @@
+"""Compiles CUDA kernels with NVRTC, which comes with PyTorch's CUDA wheels."""
+
+import importlib
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from mpbench.errors import KernelError, first_line
+from mpbench.files import shipped
+from mpbench.kernels.cache import cached_build
+
+OLDEST_ARCH = 75
+FLAGS = ("--std=c++17", "--fmad=false", "--ftz=false", "--device-as-default-execution-space")
+
+
+def call(library: str, function: str, *arguments: Any) -> Any:
+    """Calls into `cuda.bindings`, whose functions return a status and then their results."""
+    try:
+        module = importlib.import_module(f"cuda.bindings.{library}")
+        status, *results = getattr(module, function)(*arguments)
+    except (ImportError, RuntimeError) as error:
+        raise KernelError(
+            f"CUDA's {library} library is not usable ({first_line(error)}); "
+            "install a CUDA build of PyTorch, which brings NVRTC and cuda-bindings"
+        ) from error
+    if status:
+        raise KernelError(f"{function} failed with {status.name}")
+    return results[0] if len(results) == 1 else results
+
+
+@cache
+def version() -> str:
+    return "{}.{}".format(*call("nvrtc", "nvrtcVersion"))
+
+
+@cache
+def target_for(arch: int) -> str:
+    """Machine code where NVRTC knows the GPU; otherwise PTX, which the driver compiles for it."""
+    known = [a for a in call("nvrtc", "nvrtcGetSupportedArchs") if OLDEST_ARCH <= a <= arch]
+    if not known:
+        raise KernelError(f"this GPU is sm_{arch}, and mpbench needs sm_{OLDEST_ARCH} or later")
+    return f"sm_{arch}" if arch in known else f"compute_{max(known)}"
+
+
+def build(source: str, arch: int) -> Path:
+    """A file that cuModuleLoadData takes."""
+    target = target_for(arch)
+    suffix = ".cubin" if target.startswith("sm_") else ".ptx"
+    ingredients = [source, target, version(), *FLAGS]
+    return cached_build(ingredients, suffix, lambda _: _compile(source, target))
+
+
+def _compile(source: str, target: str) -> bytes:
+    options = [*FLAGS, f"--gpu-architecture={target}", f"--include-path={shipped('csrc')}"]
+    program = call("nvrtc", "nvrtcCreateProgram", source.encode(), b"kernel.cu", 0, [], [])
+    try:
+        call("nvrtc", "nvrtcCompileProgram", program, len(options), [o.encode() for o in options])
+        return _fetch(program, "CUBIN" if target.startswith("sm_") else "PTX")
+    except KernelError as failure:
+        log = _fetch(program, "ProgramLog").decode(errors="replace").strip("\0\n")
+        cause = next((line for line in log.splitlines() if "error" in line), failure)
+        error = KernelError(f"NVRTC could not compile a kernel for {target}: {cause}")
+        error.add_note(log)
+        raise error from None
+    finally:
+        call("nvrtc", "nvrtcDestroyProgram", program)
+
+
+def _fetch(program: Any, kind: str) -> bytes:
+    buffer = b" " * call("nvrtc", f"nvrtcGet{kind}Size", program)
+    # The bindings write into the object, and Python shares all bytes objects of one byte.
+    if len(buffer) > 1:
+        call("nvrtc", f"nvrtcGet{kind}", program, buffer)
+    return bytes(buffer)

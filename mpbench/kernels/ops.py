@@ -1,0 +1,103 @@
+"""Registers the kernels with PyTorch, as torch.ops.mpbench.*, with their gradients.
+
+Specs travel as text. A seed is a CPU tensor, or None where nothing is stochastic. The operations
+trust their callers in mpbench.quant to have checked shapes, types and devices.
+"""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mpbench.errors import UnsupportedProductError
+from mpbench.formats import parse_format, parse_spec
+from mpbench.kernels import conv, matmul
+from mpbench.kernels.launch import Operand
+from mpbench.kernels.layer import Pass
+
+_LIBRARY = torch.library.Library("mpbench", "DEF")
+_OPERANDS = "Tensor x, Tensor weight, Tensor? bias"
+
+
+def draw_seed(stochastic: bool) -> Tensor | None:
+    """Leaves PyTorch's generator alone unless random bits are needed."""
+    return torch.randint(2**62, (), device="cpu") if stochastic else None
+
+
+def _number(seed: Tensor | None) -> int:
+    return 0 if seed is None else int(seed)
+
+
+def _define(
+    name: str,
+    schema: str,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    differentiate: Callable[..., Any],
+    remember: Callable[..., None] | None = None,
+) -> Any:
+    _LIBRARY.define(name + schema)
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    op = getattr(torch.ops.mpbench, name).default
+    torch.library.register_fake(op, fake, lib=_LIBRARY)
+    torch.library.register_autograd(op, differentiate, setup_context=remember, lib=_LIBRARY)
+    return op
+
+
+def _refuse_second_derivative(ctx: Any, *gradients: Any) -> None:
+    raise UnsupportedProductError("mpbench cannot differentiate a simulated backward pass")
+
+
+def _define_layer(name: str, layer: ModuleType, settings: str = "") -> Any:
+    """`layer` has forward, backward and output_shape; `settings` declares their last arguments."""
+
+    def run(x: Tensor, w: Tensor, bias: Any, spec: str, _: str, seed: Any, *rest: Any) -> Any:
+        return layer.forward(Pass(parse_spec(spec), _number(seed)), x, w, bias, *rest)
+
+    def fake(x: Tensor, w: Tensor, bias: Any, spec: str, _: str, seed: Any, *rest: Any) -> Tensor:
+        return x.new_empty(layer.output_shape(x, w, *rest))
+
+    def run_backward(ran: str, ran_seed: Any, spec: str, seed: Any, *rest: Any) -> Any:
+        passes = Pass(parse_spec(ran), _number(ran_seed)), Pass(parse_spec(spec), _number(seed))
+        return layer.backward(*passes, *rest)
+
+    def fake_backward(*arguments: Any) -> list[Tensor]:
+        *operands, wanted = arguments[5:9]
+        return [t.new_empty(t.shape) for t, needed in zip(operands, wanted, strict=True) if needed]
+
+    backward_op = _define(
+        f"{name}_backward",
+        "(str forward_spec, Tensor? forward_seed, str spec, Tensor? seed, Tensor gradient, "
+        f"{_OPERANDS}, bool[] wanted{settings}) -> Tensor[]",
+        run_backward,
+        fake_backward,
+        _refuse_second_derivative,
+    )
+
+    def remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        x, weight, bias, ctx.spec, ctx.backward_spec, seed, *ctx.settings = inputs
+        ctx.save_for_backward(x, weight, bias, seed)
+
+    def differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        *operands, forward_seed = ctx.saved_tensors
+        wanted = ctx.needs_input_grad[:3]
+        seed = draw_seed(parse_spec(ctx.backward_spec).stochastic)
+        passes = ctx.spec, forward_seed, ctx.backward_spec, seed
+        found = iter(backward_op(*passes, gradient, *operands, wanted, *ctx.settings))
+        return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
+
+    schema = f"({_OPERANDS}, str spec, str backward_spec, Tensor? seed{settings}) -> Tensor"
+    return _define(name, schema, run, fake, differentiate, remember)
+
+
+round_op = _define(
+    "round",
+    "(Tensor x, str format, Tensor? seed) -> Tensor",
+    run=lambda x, name, seed: Operand(x, parse_format(name), _number(seed)).rounded(),
+    fake=lambda x, name, seed: torch.empty_like(x),
+    differentiate=lambda ctx, gradient: (gradient, None, None),
+)
+linear_op = _define_layer("linear", matmul)
+conv_op = _define_layer("conv", conv, ", int[] settings")

@@ -1,0 +1,89 @@
+"""Checks a kernel on one small case against the reference."""
+
+import ctypes
+import math
+import random
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from mpbench.errors import KernelError
+from mpbench.formats import FloatFormat
+from mpbench.kernels.jobs import contraction_job, rounding_job
+from mpbench.kernels.layout import Axis, Loops, pack_axes
+from mpbench.kernels.recipe import Arithmetic, Recipe
+from mpbench.kernels.reference import dot, exact, random_word, round_exactly
+
+Launch = Callable[[ctypes.Structure], None]
+
+_SEED = 20250101
+_ROWS, _COLUMNS, _TERMS = 3, 5, 19
+
+
+def check_kernel(recipe: Recipe, launch: Launch, device: torch.device) -> None:
+    """Raises KernelError unless `launch` computes what the reference does."""
+    subject = recipe.subject
+    if isinstance(subject, FloatFormat):
+        cases, name = [_rounding_case(recipe, subject, launch, device)], str(subject)
+    else:
+        cases = [_product_case(recipe, subject, launch, device, wild) for wild in (False, True)]
+        name = str(subject.spec)
+    for found, expected in cases:
+        for got, right in zip(found.flatten().tolist(), expected, strict=True):
+            if got != right and not (math.isnan(got) and math.isnan(right)):
+                raise KernelError(
+                    f"a kernel for {name} on {device} failed its self-check: it gave {got!r} for "
+                    f"{right!r}; please report this, with the output of `mpbench doctor`"
+                )
+
+
+def _tensor(values: list[float], device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32, device=device)
+
+
+def _rounding_case(
+    recipe: Recipe, target: FloatFormat, launch: Launch, device: torch.device
+) -> tuple[Tensor, list[float]]:
+    draw = random.Random(_SEED)
+    exponents = [target.step_exponent, target.min_exponent, 0, target.max_exponent]
+    values = [math.ldexp(draw.uniform(-2, 2), exponent) for exponent in exponents * 8]
+    source = _tensor([*values, 2 * target.largest, -math.inf, math.nan], device)
+    found = torch.empty_like(source)
+    launch(rounding_job(recipe, source, found.data_ptr(), (1,), _SEED, True))
+    return found, [
+        float(round_exactly(exact(x), target, random_word(_SEED, i)))
+        for i, x in enumerate(source.tolist())
+    ]
+
+
+def _product_case(
+    recipe: Recipe, arithmetic: Arithmetic, launch: Launch, device: torch.device, wild: bool
+) -> tuple[Tensor, list[float]]:
+    """A wild case overflows, which takes the kernel's careful pass."""
+    draw = random.Random(_SEED)
+
+    def values(count: int, target: FloatFormat) -> list[float]:
+        numbers = [math.ldexp(draw.uniform(-1, 1), draw.randint(-6, 0)) for _ in range(count)]
+        if wild:
+            numbers[0] = target.largest
+        return [float(round_exactly(exact(x), target)) for x in numbers]
+
+    a, b = values(_ROWS * _TERMS, arithmetic.a), values(_COLUMNS * _TERMS, arithmetic.b)
+    bias = values(_COLUMNS, arithmetic.a)
+    loops = Loops(
+        out_shape=(_ROWS, _COLUMNS),
+        batch=pack_axes([]),
+        rows=pack_axes([Axis(_ROWS, a=_TERMS, out=_COLUMNS)]),
+        columns=pack_axes([Axis(_COLUMNS, b=_TERMS, out=1, bias=1)]),
+        terms=pack_axes([Axis(_TERMS, a=1, b=1)]),
+    )
+    left, right, addend = (_tensor(numbers, device) for numbers in (a, b, bias))
+    found = left.new_empty(loops.out_shape)
+    launch(contraction_job(recipe, loops, left, right, addend, found, _SEED))
+    expected = []
+    for index in range(_ROWS * _COLUMNS):
+        row, column = divmod(index, _COLUMNS)
+        pairs = [(a[row * _TERMS + k], b[column * _TERMS + k]) for k in range(_TERMS)]
+        expected.append(dot(pairs, bias[column], arithmetic.spec, _SEED, index))
+    return found, expected

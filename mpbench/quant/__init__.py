@@ -1,0 +1,1 @@
+"""Simulated operations on tensors, and the conversion of whole models onto them."""

@@ -1,0 +1,144 @@
+"""Specs, shapes and data that the tests of every backend share."""
+
+import math
+from dataclasses import dataclass
+
+import oracle
+import torch
+
+from mpbench.formats import parse_spec
+from mpbench.quant.functional import Precision, convolve, product
+
+# Every option, and each side of every condition in kernels/recipe.py.
+SPECS = """
+    e4m2 e2m1 e5m2 e4m3 fp16 bf16 tf32 e8m1 e7m10 e5m11 e8m15 e8m23 e2m23
+    e4m3fn e4m3fnuz e5m2fnuz e2m1fn e3m2fn e4m2:sat bf16:sat e4m2:nosub e4m2:ftz bf16:ftz bf16:nosub
+    e4m2:rz e4m2:ru e4m2:rd e4m2:ra e4m2:ro e4m2:sr e4m2:sr3 e4m3fn:rz e5m2:ru:nosub e5m2:sr:ftz
+    e8m15:rz bf16:ru e8m23:rd e8m23:sr e8m23:ro e8m23:ra:sat
+    e4m2:chunk4 e6m9:chunk7 fp16:kahan e4m2:kahan bf16:sr:kahan e5m2:sr:chunk3
+    e4m3fn/fp16 e4m3fn/bf16 e5m2/fp16 e4m3/e4m3 e4m3/e6m5 fp16/fp16 bf16/bf16 tf32/e8m23
+    e4m3fn/e6m5:sr e5m2/e6m9:chunk5 e4m3fn/fp16:kahan e8m23/fp32:rz e8m23/e5m2 e2m1fn/e4m3fn
+    e4m3fn/e5m5/e5m10 fp16/fp16/e5m2 fp16/e5m2/fp16 bf16/e4m3/fp16 bf16/bf16/fp32 fp16/fp16/fp32
+    e4m3/fp32/bf16 e5m2/e5m5/e6m9:sr bf16/bf16:rz/tf32 e4m3:sr/e4m3/e5m4
+""".split()  # noqa: SIM905
+
+# One spec for each kind of kernel.
+KINDS = ["e4m2", "fp16", "bf16", "e4m3fn/fp16", "e4m2:kahan", "e5m2:sr:chunk3", "e8m15:rz"]
+
+FLAVOURS = ["normal", "sparse", "tiny", "huge", "wide", "special"]
+
+
+def data(shape, spec, flavour, generator):
+    """Random operands whose products lie where `flavour` says, in the range of the sum."""
+    parsed = parse_spec(spec)
+    operands, total = parsed.operands, parsed.sum or parsed.operands
+    x = torch.randn(shape, generator=generator, dtype=torch.float64)
+    chance = torch.rand(shape, generator=generator)
+    if flavour == "sparse":
+        x = x.relu()
+    elif flavour == "tiny":
+        middle = max(total.min_exponent // 2 - 1, operands.min_exponent - 1)
+        x *= 2.0 ** (middle - (chance * total.man / 2).round().double())
+    elif flavour == "huge":
+        x *= 2.0 ** min(total.max_exponent / 2 - 0.7, operands.max_exponent - 1)
+    elif flavour == "wide":
+        low, high = operands.step_exponent - 1, operands.max_exponent * 0.6
+        x *= 2.0 ** (low + chance.double() * (high - low))
+    elif flavour == "special":
+        specials = [math.inf, -math.inf, math.nan, operands.largest, -0.0, 0.0, 0.0, 0.0]
+        for i, value in enumerate(specials):
+            x[(chance * 150).long() == i] = value
+    return x.float()
+
+
+@dataclass(frozen=True)
+class Product:
+    x: tuple
+    weight: tuple  # [..., n, k]
+    bias: bool = True
+
+    @property
+    def channels(self):
+        return self.weight[-2]
+
+    def run(self, precision, x, weight, bias):
+        return product(precision, x, weight.mT, bias)
+
+    def expect(self, layer):
+        return oracle.linear(layer)
+
+
+@dataclass(frozen=True)
+class Conv:
+    x: tuple
+    weight: tuple
+    stride: tuple = (1, 1)
+    padding: tuple | str = (0, 0)
+    dilation: tuple = (1, 1)
+    groups: int = 1
+    bias: bool = True
+
+    @property
+    def channels(self):
+        return self.weight[0]
+
+    def run(self, precision, x, weight, bias):
+        settings = self.stride, self.padding, self.dilation, self.groups
+        return convolve(precision, x, weight, bias, *settings)
+
+    def expect(self, layer):
+        before = self.padding
+        if before == "same":
+            before = [(k - 1) * d // 2 for k, d in zip(self.weight[2:], self.dilation, strict=True)]
+        return oracle.conv(layer, self.stride, before, self.dilation, self.groups)
+
+
+SMALL_PRODUCT = Product((5, 13), (9, 13))
+SMALL_CONV = Conv((2, 2, 4, 5), (3, 2, 3, 2), stride=(2, 1), padding=(1, 1))
+DEPTHWISE = Conv((1, 17, 4, 3), (17, 1, 3, 3), padding=(1, 1), groups=17)
+
+AWKWARD = [
+    Product((1, 1), (1, 1)),
+    Product((2, 300), (3, 300), bias=False),
+    Product((2, 3), (67, 3)),
+    Product((67, 3), (2, 3)),
+    Product((2, 1, 3, 4), (3, 2, 4)),
+    Product((3, 4), (2, 3, 5, 4), bias=False),
+    Product((2, 3, 2, 5), (4, 5)),
+    Product((17, 1, 1), (17, 1, 1)),
+    Product((3, 0), (2, 0)),
+    Product((0, 3), (2, 3)),
+    DEPTHWISE,
+    Conv((2, 3, 7, 6), (4, 3, 3, 3), stride=(2, 3), padding=(2, 0), dilation=(2, 1)),
+    Conv((1, 4, 5, 5), (6, 2, 2, 4), padding="same", groups=2),
+    Conv((2, 8, 4, 4), (16, 1, 3, 1), stride=(2, 2), padding=(1, 0), groups=8),
+    Conv((1, 32, 2, 3), (32, 2, 1, 2), groups=16, bias=False),
+    Conv((2, 3, 5, 5), (2, 3, 1, 1), stride=(3, 3), padding=(2, 2)),
+    Conv((3, 2, 3, 3), (2, 2, 3, 3)),
+    Conv((2, 3, 9), (4, 3, 3), stride=(2,), padding=(1,), dilation=(2,)),
+    Conv((1, 2, 3, 4, 3), (2, 2, 2, 3, 2), (1, 2, 1), (1, 1, 0), (1, 1, 1)),
+]
+
+
+def compute(shape, spec, flavour="normal", backward=None, device="cpu", seed=0):
+    """A layer's operands and incoming gradient, then its output and gradients."""
+    generator = torch.Generator().manual_seed(seed)
+    x, weight = (data(size, spec, flavour, generator) for size in (shape.x, shape.weight))
+    bias = data((shape.channels,), spec, flavour, generator) if shape.bias else None
+    leaves = [None if t is None else t.to(device).requires_grad_() for t in (x, weight, bias)]
+    torch.manual_seed(seed)
+    out = shape.run(Precision.parse(spec, backward), *leaves)
+    gradient = data(out.shape, backward or spec, flavour, generator)
+    out.backward(gradient.to(device))
+    found = [out, *(leaf.grad for leaf in leaves if leaf is not None)]
+    return (x, weight, bias, gradient), [tensor.detach().cpu() for tensor in found]
+
+
+def check_against_oracle(shape, spec, flavour="normal", backward=None, device="cpu", seed=0):
+    inputs, found = compute(shape, spec, flavour, backward, device, seed)
+    assert_all_same(found, shape.expect(oracle.Layer(spec, backward, seed, *inputs)))
+
+
+def assert_all_same(found, expected):
+    for one, right in zip(found, expected, strict=True):
+        oracle.assert_same_bits(one, right)

@@ -1,0 +1,229 @@
+"""The arithmetic of docs/arithmetic.md on top of MPFR. It shares no code with the kernels."""
+
+import itertools
+import math
+from functools import cache
+
+import gmpy2
+import numpy as np
+import torch
+from gmpy2 import mpfr
+
+from mpbench.formats import parse_spec
+
+EXACT = gmpy2.context(precision=1000)
+ZERO = mpfr(0)
+MPFR_MODES = {
+    "rn": gmpy2.RoundToNearest,
+    "rz": gmpy2.RoundToZero,
+    "ru": gmpy2.RoundUp,
+    "rd": gmpy2.RoundDown,
+}
+INPUT, WEIGHT, BIAS, OUTPUT = range(4)
+
+
+def splitmix(seed, counter):
+    z = (seed + counter * 0x9E3779B97F4A7C15) & (2**64 - 1)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        z = ((z ^ (z >> shift)) * factor) & (2**64 - 1)
+    return z ^ (z >> 31)
+
+
+@cache
+def context(precision, mode):
+    return gmpy2.context(precision=precision, round=MPFR_MODES[mode])
+
+
+def round_value(x, f, random=0):
+    if gmpy2.is_nan(x) or x == 0:
+        return x
+    sign = -1 if x < 0 else 1
+    if gmpy2.is_infinite(x):
+        return mpfr(sign * f.overflow)
+    # Below the normal range, adding a power of two pins the step for MPFR.
+    offset, tiny = 0.0, -f.min_normal < x < f.min_normal
+    if tiny:
+        offset = sign * f.min_normal * (2**f.man if f.underflow == "nosub" else 1)
+    shifted = EXACT.add(x, offset)
+
+    def by(mode):
+        return EXACT.sub(context(f.precision, mode).plus(shifted), offset)
+
+    if f.rounding in MPFR_MODES:
+        result = by(f.rounding)
+    else:
+        inner, outer = by("rz"), by("ru" if sign > 0 else "rd")
+        step = EXACT.sub(outer, inner)
+        share = EXACT.div(EXACT.sub(x, inner), step) if step else 0
+        if f.rounding == "ra":
+            outward = share >= 0.5
+        elif f.rounding == "ro":
+            outward = step and int(EXACT.div(inner, step)) % 2 == 0
+        else:
+            draw = (random & 0xFFFFFFFF) >> (32 - f.random_bits)
+            outward = share >= 1 - draw / 2**f.random_bits
+        result = outer if outward else inner
+    if abs(result) > f.largest:
+        stops = f.rounding in ("rz", "ro") or f.rounding == ("rd" if sign > 0 else "ru")
+        return mpfr(sign * (f.largest if stops else f.overflow))
+    return ZERO if f.underflow == "ftz" and abs(result) < f.min_normal else result
+
+
+def quantize(x, f, seed=0):
+    values = [
+        float(round_value(mpfr(value), f, splitmix(seed, i)))
+        for i, value in enumerate(x.flatten().tolist())
+    ]
+    return np.array(values).reshape(x.shape)
+
+
+def accumulate(terms, spec, bias=None, seed=0, index=0):
+    """A term is a pair of factors, a lone value with no product to round, or None for padding."""
+    key = splitmix(seed, index) | 1
+
+    def draw(k, use):
+        return key * splitmix(~seed & (2**64 - 1), 8 * k + use) if spec.stochastic else 0
+
+    def add(x, y, k, use):
+        return round_value(EXACT.add(x, y), spec.sum, draw(k, use))
+
+    def value(k, term):
+        if not isinstance(term, tuple):
+            return ZERO if term is None else mpfr(term)
+        exact = EXACT.mul(mpfr(term[0]), mpfr(term[1]))
+        return round_value(exact, spec.product, draw(k, 0)) if spec.product else exact
+
+    numbered = list(enumerate(terms))
+    size = spec.chunk or max(len(numbered), 1)
+    total = ZERO
+    for start in range(0, len(numbered), size):
+        s = c = ZERO
+        for k, term in numbered[start : start + size]:
+            if spec.kahan:
+                y = add(value(k, term), -c, k, 1)
+                t = add(s, y, k, 2)
+                s, c = t, add(add(t, -s, k, 3), -y, k, 4)
+            else:
+                s = add(s, value(k, term), k, 1)
+        total = add(total, s, start // size, 5) if spec.chunk else s
+    if bias is not None:
+        total = add(total, mpfr(bias), 0, 6)
+    return float(total) + 0.0
+
+
+def fill(shape, terms_at, spec, seed, bias_at=lambda index: None):
+    values = [
+        accumulate(terms_at(*index), spec, bias_at(index), seed, number)
+        for number, index in enumerate(np.ndindex(*shape))
+    ]
+    return torch.tensor(values, dtype=torch.float32).reshape(shape)
+
+
+class Layer:
+    """Rounds a layer's operands, with the seeds that its two passes draw after manual_seed(seed)."""
+
+    def __init__(self, spec, backward, seed, x, weight, bias, gradient):
+        self.forward, self.backward = parse_spec(spec), parse_spec(backward or spec)
+        generator = torch.Generator().manual_seed(seed)
+        self.seed, self.back_seed = (
+            int(torch.randint(2**62, (), generator=generator)) if one.stochastic else 0
+            for one in (self.forward, self.backward)
+        )
+        operands = self.forward.operands
+        self.x = quantize(x, operands, self.seed + INPUT)
+        self.w = quantize(weight, operands, self.seed + WEIGHT)
+        self.b = None if bias is None else quantize(bias, operands, self.seed + BIAS)
+        self.g = quantize(gradient, self.backward.operands, self.back_seed + OUTPUT)
+
+    def results(self, output, input_gradient, weight_gradient, bias_gradient, channel_axis):
+        """The output and every gradient, from functions that list the terms of one element."""
+
+        def bias_at(index):
+            return None if self.b is None else self.b[index[channel_axis]]
+
+        found = [fill(self.g.shape, output, self.forward, self.seed + 4 + OUTPUT, bias_at)]
+        gradients = (input_gradient, weight_gradient, bias_gradient)
+        for role, operand in enumerate((self.x, self.w, self.b)):
+            if operand is not None:
+                seed = self.back_seed + 4 + role
+                found.append(fill(operand.shape, gradients[role], self.backward, seed))
+        return found
+
+
+def linear(layer):
+    """x[..., m, k] by w[..., n, k], where the leading axes broadcast."""
+    x, w, g = layer.x, layer.w, layer.g
+    batches = list(np.ndindex(*g.shape[:-2]))
+    rows, columns = range(g.shape[-2]), range(g.shape[-1])
+
+    def source(batch, tensor):
+        sizes = tensor.shape[:-2]
+        return tuple(i % n for i, n in zip(batch[len(batch) - len(sizes) :], sizes, strict=True))
+
+    def output(*index):
+        *batch, m, n = index
+        return zip(x[source(batch, x)][m], w[source(batch, w)][n], strict=True)
+
+    def input_gradient(*index):
+        uses = [b for b in batches if source(b, x) == index[:-2]]
+        return [(g[b][index[-2], n], w[source(b, w)][n, index[-1]]) for b in uses for n in columns]
+
+    def weight_gradient(*index):
+        uses = [b for b in batches if source(b, w) == index[:-2]]
+        return [(g[b][m, index[-2]], x[source(b, x)][m, index[-1]]) for b in uses for m in rows]
+
+    return layer.results(output, input_gradient, weight_gradient, lambda n: g[..., n].flatten(), -1)
+
+
+def conv(layer, stride, before, dilation, groups):
+    x, w, g = layer.x, layer.w, layer.g
+    ins, outs = w.shape[1], w.shape[0] // groups
+    taps = list(np.ndindex(*w.shape[2:]))
+    geometry = list(zip(stride, before, dilation, strict=True))
+
+    def pair(factor, plane, place):
+        inside = all(i == int(i) and 0 <= i < n for i, n in zip(place, plane.shape, strict=True))
+        return (factor, plane[tuple(map(int, place))]) if inside else None
+
+    def reads(pixel, tap):
+        return [o * s - p + t * d for o, t, (s, p, d) in zip(pixel, tap, geometry, strict=True)]
+
+    def read_by(pixel, tap):
+        return [(i + p - t * d) / s for i, t, (s, p, d) in zip(pixel, tap, geometry, strict=True)]
+
+    def output(n, o, *pixel):
+        return [
+            pair(w[o, i][tap], x[n, o // outs * ins + i], reads(pixel, tap))
+            for i, tap in itertools.product(range(ins), taps)
+        ]
+
+    def input_gradient(n, i, *pixel):
+        channels = range(i // ins * outs, (i // ins + 1) * outs)
+        return [
+            pair(w[o, i % ins][tap], g[n, o], read_by(pixel, tap))
+            for o, tap in itertools.product(channels, taps)
+        ]
+
+    def weight_gradient(o, i, *tap):
+        return [
+            pair(g[n, o][pixel], x[n, o // outs * ins + i], reads(pixel, tap))
+            for n, pixel in itertools.product(range(len(x)), np.ndindex(*g.shape[2:]))
+        ]
+
+    return layer.results(output, input_gradient, weight_gradient, lambda o: g[:, o].flatten(), 1)
+
+
+def assert_same_bits(found, expected):
+    """Any NaN equals any other."""
+    found, expected = (torch.as_tensor(t).detach().cpu() for t in (found, expected))
+    assert found.dtype == torch.float32
+    assert found.shape == expected.shape
+    bits = [
+        torch.where(t.isnan(), math.nan, t.float()).contiguous().view(torch.int32)
+        for t in (found, expected)
+    ]
+    wrong = bits[0] != bits[1]
+    assert not wrong.any(), (
+        f"{int(wrong.sum())} of {wrong.numel()} differ, first at {wrong.nonzero()[0].tolist()}: "
+        f"{found[wrong][0].item()!r} for {expected[wrong][0].item()!r}"
+    )

@@ -1,0 +1,87 @@
+"""Shapes large enough for blocking, threads and tables, against the path with no shortcuts."""
+
+import random
+
+import cases
+import pytest
+import torch
+
+from mpbench.formats import parse_spec
+from mpbench.kernels import launch, recipe
+from mpbench.kernels.layout import DOUBLE
+
+LARGE = [
+    cases.Product((1100, 290), (150, 290)),
+    cases.Conv((3, 20, 23, 21), (70, 20, 3, 3), padding=(1, 1)),
+    cases.Conv((2, 75, 19, 19), (75, 1, 5, 5), stride=(2, 1), padding=(2, 2), groups=75),
+]
+SPECS = [*cases.KINDS, "e4m3fn", "e5m2:ftz", "e4m2:nosub", "tf32", "e4m3fn/e6m5:sr", "e8m23:rd"]
+
+
+def general_recipe(arithmetic):
+    """Float64 lanes, round-to-odd additions, the careful pass and full underflow handling."""
+    spec = arithmetic.spec
+    stages = spec.product or spec.sum, spec.sum
+    product, total = (recipe._style(stage, DOUBLE, on_grid=False) for stage in stages)
+    summation = "Kahan" if spec.kahan else "Chunked" if spec.chunk else "Plain"
+    prelude = (
+        f"using Real = double; struct Recipe {{ using Product = {product}; using Sum = {total};"
+        f"static constexpr Summation summation = Summation::{summation};"
+        f"static constexpr bool fused = {int(spec.product is None)}, sticky = 1,"
+        "factor_splits = 0, has_quick = 0, few_values = 0; };"
+    )
+    constants = DOUBLE.mac_constants(*(recipe._grid(stage, DOUBLE, 0) for stage in stages), 1, 1)
+    job = DOUBLE.contraction(chunk=spec.chunk, quick=constants, careful=constants)
+    return recipe.Recipe(arithmetic, DOUBLE, prelude, job)
+
+
+def check_against_general_path(monkeypatch, shape, spec, flavour, device="cpu"):
+    _, found = cases.compute(shape, spec, flavour, device=device)
+    with monkeypatch.context() as patch:
+        patch.setattr(launch, "contraction_recipe", general_recipe)
+        _, expected = cases.compute(shape, spec, flavour)
+    cases.assert_all_same(found, expected)
+
+
+@pytest.mark.parametrize("spec", SPECS)
+def test_large_layers(spec, monkeypatch, device):
+    for shape in LARGE:
+        for flavour in ("normal", "sparse", "tiny", "huge"):
+            check_against_general_path(monkeypatch, shape, spec, flavour, device)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_widths(seed, monkeypatch):
+    """Widths are run-time values, so these share a few builds while they probe the conditions."""
+    draw = random.Random(seed)
+    for _ in range(40):
+        names = [f"e{draw.randint(2, 8)}m{draw.randint(1, 12)}" for _ in range(draw.randint(1, 3))]
+        for flavour in cases.FLAVOURS:
+            shape = cases.Product((40, 24), (70, 24))
+            check_against_general_path(monkeypatch, shape, "/".join(names), flavour)
+
+
+@pytest.mark.parametrize("spec", ["e4m2", "fp16"])
+def test_a_few_overflows_in_a_tall_block(spec, monkeypatch):
+    def planted(shape, *arguments):
+        x = original(shape, *arguments)
+        x.view(-1)[::9973] = parse_spec(spec).operands.largest
+        return x
+
+    original = cases.data
+    monkeypatch.setattr(cases, "data", planted)
+    check_against_general_path(monkeypatch, LARGE[0], spec, "normal")
+
+
+@pytest.mark.parametrize("spec", ["e4m2", "e5m2:sr:chunk3"])
+def test_the_thread_count_changes_nothing(spec):
+    before = torch.get_num_threads()
+    try:
+        for shape in LARGE:
+            runs = []
+            for threads in (1, 2, 7):
+                torch.set_num_threads(threads)
+                runs.append(cases.compute(shape, spec)[1])
+            cases.assert_all_same(runs[1] + runs[2], runs[0] * 2)
+    finally:
+        torch.set_num_threads(before)
