@@ -65,7 +65,9 @@ def test_each_output_has_its_own_compensation(device):
 
 
 def test_bias_is_added_in_the_format_of_the_sum():
-    out = linear(Precision.parse("e4m2"), torch.ones(2), torch.full((1, 2), 4.0), torch.tensor([0.25]))
+    out = linear(
+        Precision.parse("e4m2"), torch.ones(2), torch.full((1, 2), 4.0), torch.tensor([0.25])
+    )
     assert out.item() == 8
 
 

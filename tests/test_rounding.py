@@ -59,8 +59,10 @@ def probes(name):
     Formats of over 16 bits get a sample of each binade.
     """
     f = parse_format(name)
-    halves = np.arange(2 ** (f.man + 2)) if f.bits <= 16 else np.random.default_rng(0).integers(
-        2 ** (f.man + 2), size=300
+    halves = (
+        np.arange(2 ** (f.man + 2))
+        if f.bits <= 16
+        else np.random.default_rng(0).integers(2 ** (f.man + 2), size=300)
     )
     exponents = np.arange(f.min_exponent, f.max_exponent + 2) - f.man - 1
     with np.errstate(over="ignore"):
@@ -157,7 +159,14 @@ def test_stochastic_rounding_is_unbiased(value):
 @pytest.mark.parametrize("spec", ["e4m2", "e4m2:sr"])
 def test_views_round_as_their_copies_do(spec, device):
     x = torch.randn(7, 130, 301, device=device)
-    for view in (x.mT, x[:, ::3, 1:], x[0, 0, 0], x[:0], x[:1].expand(3, -1, -1), x.permute(2, 0, 1)):
+    for view in (
+        x.mT,
+        x[:, ::3, 1:],
+        x[0, 0, 0],
+        x[:0],
+        x[:1].expand(3, -1, -1),
+        x.permute(2, 0, 1),
+    ):
         found = []
         for tensor in (view, view.contiguous()):
             torch.manual_seed(0)

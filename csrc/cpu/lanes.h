@@ -5,22 +5,29 @@
 
 #include "../layout.h"
 
-#if defined(__AVX2__) && defined(__FMA__)
+// Plain vector extensions serve where there are no intrinsics below. Defining MP_PLAIN_BYTES forces
+// them, which lets any machine test any vector width.
+#if defined(MP_PLAIN_BYTES)
+#define MP_VECTOR_BYTES MP_PLAIN_BYTES
+#elif defined(__AVX512DQ__)
 #include <immintrin.h>
+#define MP_AVX512
+#define MP_VECTOR_BYTES 64
+#elif defined(__AVX2__) && defined(__FMA__)
+#include <immintrin.h>
+#define MP_AVX2
+#define MP_VECTOR_BYTES 32
 #elif defined(__aarch64__)
 #include <arm_neon.h>
+#define MP_NEON
+#define MP_VECTOR_BYTES 16
+#else
+#define MP_VECTOR_BYTES 16
 #endif
 
 namespace mpbench {
 
-#if defined(__AVX512DQ__)
-constexpr int kVectorBytes = 64;
-#elif defined(__AVX2__) && defined(__FMA__)
-constexpr int kVectorBytes = 32;
-#else
-constexpr int kVectorBytes = 16;
-#endif
-
+constexpr int kVectorBytes = MP_VECTOR_BYTES;
 constexpr bool kHasInexactFlag = true;
 
 typedef float Floats __attribute__((vector_size(kVectorBytes)));
@@ -68,7 +75,7 @@ MP_INLINE auto mask_of(Comparison x) {
 // x86 and Arm make quiet NaNs with an empty payload, which no rounding increment can carry out of.
 MP_INLINE Doubles settle_nan(Doubles x) { return x; }
 
-#if defined(__AVX512DQ__)
+#if defined(MP_AVX512)
 MP_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 MP_INLINE Doubles fma(Doubles a, Doubles b, Doubles c) { return _mm512_fmadd_pd(a, b, c); }
 MP_INLINE Doubles truncate(Doubles x) {
@@ -79,7 +86,7 @@ MP_INLINE LongWords multiply_low(LongWords a, LongWords b) {
   return (LongWords)_mm512_mul_epu32((__m512i)a, (__m512i)b);
 }
 MP_INLINE bool any(Words mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask); }
-#elif defined(__AVX2__) && defined(__FMA__)
+#elif defined(MP_AVX2)
 MP_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 MP_INLINE Doubles fma(Doubles a, Doubles b, Doubles c) { return _mm256_fmadd_pd(a, b, c); }
 MP_INLINE Doubles truncate(Doubles x) {
@@ -91,25 +98,31 @@ MP_INLINE LongWords multiply_low(LongWords a, LongWords b) {
 }
 MP_INLINE bool any(Words mask) { return _mm256_movemask_ps((__m256)mask); }
 #else
-#if defined(__aarch64__)
+#if defined(MP_NEON)
 MP_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 MP_INLINE Doubles fma(Doubles a, Doubles b, Doubles c) { return vfmaq_f64(c, a, b); }
 MP_INLINE Doubles truncate(Doubles x) { return vrndq_f64(x); }
 #else
 MP_INLINE Floats fma(Floats a, Floats b, Floats c) {
-  for (int i = 0; i < 4; i++) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  for (int i = 0; i < kLanes<Floats>; i++) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
   return c;
 }
 MP_INLINE Doubles fma(Doubles a, Doubles b, Doubles c) {
-  return Doubles{__builtin_fma(a[0], b[0], c[0]), __builtin_fma(a[1], b[1], c[1])};
+  for (int i = 0; i < kLanes<Doubles>; i++) c[i] = __builtin_fma(a[i], b[i], c[i]);
+  return c;
 }
 MP_INLINE Doubles truncate(Doubles x) {
-  return Doubles{__builtin_trunc(x[0]), __builtin_trunc(x[1])};
+  for (int i = 0; i < kLanes<Doubles>; i++) x[i] = __builtin_trunc(x[i]);
+  return x;
 }
 #endif
 MP_INLINE Doubles widen(HalfOfFloats x) { return __builtin_convertvector(x, Doubles); }
 MP_INLINE LongWords multiply_low(LongWords a, LongWords b) { return a * b; }
-MP_INLINE bool any(Words mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
+MP_INLINE bool any(Words mask) {
+  u32 all = 0;
+  for (int i = 0; i < kLanes<Floats>; i++) all |= mask[i];
+  return all;
+}
 #endif
 
 MP_INLINE Floats widen(Floats x) { return x; }

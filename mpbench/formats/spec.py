@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mpbench.formats.floats import FLOAT32, FloatFormat
+from mpbench.formats.floats import FLOAT32, FloatFormat, Rounding
 
 # Raised whenever a spec would compute other bits than before. It is part of each record's key.
 ARITHMETIC_VERSION = 1
@@ -32,7 +32,8 @@ class Spec:
     @property
     def saturates(self) -> bool:
         """Whether an overflow can pass without leaving an infinity or a NaN."""
-        return any(part.saturates for part in self.formats)
+        inward = (Rounding.ZERO, Rounding.ODD)
+        return any(part.saturates or part.rounding in inward for part in self.formats)
 
     def spelled_out(self) -> dict[str, str]:
         """The arithmetic of the operands, of each product and of each sum."""

@@ -15,7 +15,16 @@ from mpbench.errors import KernelError
 from mpbench.files import shipped
 from mpbench.kernels.cache import cached_build
 
-FLAGS = ("-std=c++17", "-O2", "-ffp-contract=off", "-fno-trapping-math", "-fno-exceptions", "-fvisibility=hidden", "-fPIC", "-shared")
+FLAGS = (
+    "-std=c++17",
+    "-O2",
+    "-ffp-contract=off",
+    "-fno-trapping-math",
+    "-fno-exceptions",
+    "-fvisibility=hidden",
+    "-fPIC",
+    "-shared",
+)
 _CANDIDATES = ("c++", "g++", "clang++")
 _REMEDY = "install g++ or clang++ (Debian: apt install g++), or set CXX"
 
@@ -33,7 +42,11 @@ class Compiler:
 
     @property
     def vector_instructions(self) -> str:
-        for macro, name in (("__AVX512DQ__", "AVX-512"), ("__AVX2__", "AVX2"), ("__ARM_NEON", "NEON")):
+        for macro, name in (
+            ("__AVX512DQ__", "AVX-512"),
+            ("__AVX2__", "AVX2"),
+            ("__ARM_NEON", "NEON"),
+        ):
             if f"#define {macro} " in self.macros:
                 return name
         return "SSE2"

@@ -231,7 +231,11 @@ def _stage(operand: Operand, grouped_shape: Ints, staging: Staging) -> Operand:
 
 def _merged(shape: Ints, group_axis: int) -> Ints:
     """The shape with its groups and their channels as one axis again."""
-    return (*shape[:group_axis], shape[group_axis] * shape[group_axis + 1], *shape[group_axis + 2 :])
+    return (
+        *shape[:group_axis],
+        shape[group_axis] * shape[group_axis + 1],
+        *shape[group_axis + 2 :],
+    )
 
 
 def _pytorch_arguments(
@@ -240,7 +244,9 @@ def _pytorch_arguments(
     """PyTorch pads both ends alike, so what "same" adds at the far end goes into the input."""
     windows = conv.windows
     extra = [amount for s in reversed(windows) for amount in (0, s.after - s.before)]
-    stride, padding, dilation = zip(*((s.stride, s.before, s.dilation) for s in windows), strict=True)
+    stride, padding, dilation = zip(
+        *((s.stride, s.before, s.dilation) for s in windows), strict=True
+    )
     padded = torch.nn.functional.pad(x, extra) if any(extra) else x
     return padded, (stride, padding, dilation, False, (0,) * len(windows), conv.groups)
 

@@ -10,7 +10,13 @@ import torch
 
 from mpbench.errors import KernelError
 from mpbench.kernels import nvrtc
-from mpbench.kernels.cuda_shapes import THREADS, Kernel, contraction_kernel, rounding_kernel
+from mpbench.kernels.cuda_shapes import (
+    THREADS,
+    Kernel,
+    contraction_kernel,
+    direct_kernel,
+    rounding_kernel,
+)
 from mpbench.kernels.recipe import Recipe
 from mpbench.kernels.selfcheck import check_kernel
 
@@ -50,7 +56,9 @@ class Gpu:
         stream = torch.cuda.current_stream(self.device).cuda_stream
         geometry = (blocks, 1, 1, THREADS, 1, 1)
         with self._current():
-            _driver("cuLaunchKernel", function, *geometry, 0, stream, ctypes.addressof(arguments), 0)
+            _driver(
+                "cuLaunchKernel", function, *geometry, 0, stream, ctypes.addressof(arguments), 0
+            )
 
     @contextmanager
     def _current(self) -> Iterator[None]:
@@ -91,6 +99,13 @@ class CudaBackend:
         if blocks > _MAX_BLOCKS:
             raise KernelError(f"an operation needs {blocks} CUDA blocks; use a smaller batch")
         card.launch(self._functions[key], blocks, job)
+
+
+class PlainCudaBackend(CudaBackend):
+    """One thread an output, whatever the shape: what the benchmark sets beside the tiles."""
+
+    def choose(self, recipe: Recipe, job: ctypes.Structure, card: Card) -> Kernel:
+        return direct_kernel(recipe)
 
 
 _gpu = cache(Gpu)

@@ -42,7 +42,11 @@ class Kernel:
 
 def tiles_for(recipe: Recipe, arch: int) -> list[Tile]:
     """Largest first. The last two are for few outputs with long sums, as in weight gradients."""
-    tiles = [Tile(64, 64, 16, 4, 4, 2, 1), Tile(16, 32, 32, 1, 2, 4, 2), Tile(1, 16, 128, 1, 2, 4, 2)]
+    tiles = [
+        Tile(64, 64, 16, 4, 4, 2, 1),
+        Tile(16, 32, 32, 1, 2, 4, 2),
+        Tile(1, 16, 128, 1, 2, 4, 2),
+    ]
     if _pair(recipe, arch):
         return [Tile(128, 128, 16, 8, 8, 4, 2), Tile(64, 256, 16, 8, 8, 4, 2), *tiles]
     if recipe.light:

@@ -1,6 +1,8 @@
 """The two things that kernels do to tensors: round one, and contract two."""
 
 import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -26,6 +28,15 @@ class Backend(Protocol):
 
 
 BACKENDS: dict[str, Backend] = {"cpu": CpuBackend(), "cuda": CudaBackend()}
+
+
+@contextmanager
+def using_backend(device_type: str, backend: Backend) -> Iterator[None]:
+    usual, BACKENDS[device_type] = BACKENDS[device_type], backend
+    try:
+        yield
+    finally:
+        BACKENDS[device_type] = usual
 
 
 @dataclass(frozen=True)

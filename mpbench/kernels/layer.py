@@ -47,8 +47,12 @@ class Pass:
         """A sum with no products: each term is 1 times an element of the staged gradient."""
         spec = self.spec
         # Rounding to the operands' own format changes nothing, and needs no second kernel.
-        summing = self if spec.product == spec.operands else Pass(replace(spec, product=None), self.seed)
-        return summing.contract(BIAS, loops, gradient._replace(tensor=gradient.tensor.new_ones(1)), gradient)
+        summing = (
+            self if spec.product == spec.operands else Pass(replace(spec, product=None), self.seed)
+        )
+        return summing.contract(
+            BIAS, loops, gradient._replace(tensor=gradient.tensor.new_ones(1)), gradient
+        )
 
 
 def for_pytorch(operand: Operand) -> Tensor:

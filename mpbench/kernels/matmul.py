@@ -16,7 +16,11 @@ _ABSENT: _View = ("", (), ())
 
 
 def output_shape(x: Tensor, weight: Tensor) -> tuple[int, ...]:
-    batch = x.shape[:-2] if weight.dim() == 2 else torch.broadcast_shapes(x.shape[:-2], weight.shape[:-2])
+    batch = (
+        x.shape[:-2]
+        if weight.dim() == 2
+        else torch.broadcast_shapes(x.shape[:-2], weight.shape[:-2])
+    )
     return (*batch, x.shape[-2], weight.shape[-2])
 
 
@@ -25,7 +29,9 @@ def forward(run: Pass, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
     c = None if bias is None else run.operand(bias, BIAS)
     if run.on_pytorch:
         with strict_float32(x.device):
-            return _pytorch_forward(for_pytorch(a), for_pytorch(b), c and for_pytorch(c)).contiguous()
+            return _pytorch_forward(
+                for_pytorch(a), for_pytorch(b), c and for_pytorch(c)
+            ).contiguous()
     a, b, c = a.staged(), b.staged(), c and c.staged()
     addend = _view("mn", c) if c else _ABSENT
     loops = _loops(_view("mk", a), _view("nk", b), "mn", output_shape(x, weight), addend)

@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass
 from functools import cache
 
-from mpbench.formats import FLOAT32, FloatFormat, Rounding, Spec, Underflow
+from mpbench.formats import FLOAT32, FloatFormat, Rounding, Spec, Underflow, parse_spec
 from mpbench.formats.floats import BFLOAT16, FLOAT16
 from mpbench.kernels.layout import DOUBLE, FLOAT, Lane
 
@@ -141,6 +141,12 @@ def contraction_recipe(arithmetic: Arithmetic) -> Recipe:
     plain = summation == "Plain"
     pair = _pair_type(arithmetic) if plain else None
     return Recipe(arithmetic, lane, prelude, job, pair, light=plain and lane is FLOAT)
+
+
+def recipe_for(text: str) -> Recipe:
+    """The recipe of a spec's forward pass."""
+    spec = parse_spec(text)
+    return contraction_recipe(Arithmetic(spec.operands, spec.operands, spec))
 
 
 def _is_native(stage: FloatFormat, lane: Lane) -> bool:

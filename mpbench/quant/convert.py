@@ -46,13 +46,17 @@ def _copy(model: Model) -> Model:
     return copy.deepcopy(model, detached)
 
 
-def _route(model: nn.Module, rules: Rules, multiplying: list[str], log: list[str] | None = None) -> None:
+def _route(
+    model: nn.Module, rules: Rules, multiplying: list[str], log: list[str] | None = None
+) -> None:
     precisions = rules.assign(model, multiplying)
     for name, module in model.named_modules():
         attach(module, Route(name, precisions[module], log=log))
 
 
-def _find_ends(rules: Rules, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _find_ends(
+    rules: Rules, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
     """Layers need not run in the order of their definition, so the first input is tried on a copy."""
     multiplying: list[str] = []
     trial = _copy(model).eval()

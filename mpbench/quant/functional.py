@@ -98,7 +98,10 @@ def convolve(
         )
     if bias is not None and bias.shape != weight.shape[:1]:
         raise InputError(f"a bias of shape {tuple(bias.shape)} for {weight.shape[0]} channels")
-    strides, dilations = _per_axis("stride", stride, axes, 1), _per_axis("dilation", dilation, axes, 1)
+    strides, dilations = (
+        _per_axis("stride", stride, axes, 1),
+        _per_axis("dilation", dilation, axes, 1),
+    )
     reaches = [(taps - 1) * d for taps, d in zip(weight.shape[2:], dilations, strict=True)]
     if padding == "same" and max(strides) == 1:
         pads = [(reach // 2, reach - reach // 2) for reach in reaches]

@@ -43,7 +43,9 @@ def _add_matmul(
     return product(precision, a, b, bias)
 
 
-def _convolve(axes: int, precision: Precision, input: Tensor, weight: Tensor, *rest: Any, **named: Any) -> Tensor:
+def _convolve(
+    axes: int, precision: Precision, input: Tensor, weight: Tensor, *rest: Any, **named: Any
+) -> Tensor:
     if weight.dim() != axes + 2:
         raise InputError(f"conv{axes}d cannot take weights of shape {tuple(weight.shape)}")
     return convolve(precision, input, weight, *rest, **named)

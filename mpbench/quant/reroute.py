@@ -152,11 +152,15 @@ def _routed_class(plain: type) -> type:
             names.update(name for name in vars(base) if not hasattr(nn.Module, name))
     methods = {name: inspect.getattr_static(plain, name) for name in names if name[:2] != "__"}
     namespace: dict[str, Any] = {
-        name: _routed_method(method) for name, method in methods.items() if inspect.isfunction(method)
+        name: _routed_method(method)
+        for name, method in methods.items()
+        if inspect.isfunction(method)
     }
     namespace |= {"_plain_class": plain, "__module__": plain.__module__}
     if own_copy := getattr(plain, "__deepcopy__", None):
-        namespace["__deepcopy__"] = lambda self, memo: attach(own_copy(self, memo), vars(self)[ROUTE])
+        namespace["__deepcopy__"] = lambda self, memo: attach(
+            own_copy(self, memo), vars(self)[ROUTE]
+        )
     return type(plain.__name__, (_Routed, plain), namespace)
 
 
@@ -178,7 +182,9 @@ def check_routable(name: str, module: nn.Module) -> None:
     if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
         raise InputError(f"{where} is lazy and has no weights yet; run the model once first")
     if "forward" in vars(module):
-        raise InputError(f"{where} has had its forward replaced, as by torch.compile; convert first")
+        raise InputError(
+            f"{where} has had its forward replaced, as by torch.compile; convert first"
+        )
 
 
 def attach(module: nn.Module, route: Route) -> nn.Module:

@@ -44,7 +44,11 @@ class Rules:
             else:
                 covered = [module for name, module in named if _covers(pattern, name)]
             if not covered:
-                hint = "" if pattern in ENDS else nearest(pattern, [*(n for n, _ in named if n), *ENDS])
+                hint = (
+                    ""
+                    if pattern in ENDS
+                    else nearest(pattern, [*(n for n, _ in named if n), *ENDS])
+                )
                 raise InputError(f"the rule {pattern!r} matches no layer{hint}")
             chosen = dict.fromkeys(covered, precision) | chosen
         return {module: chosen.get(module, self.default) for _, module in named}

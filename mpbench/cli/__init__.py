@@ -1,0 +1,46 @@
+"""The `mpbench` command. Each command imports torch only once it needs it."""
+
+import sys
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+import mpbench
+from mpbench.cli import bench, doctor, formats, models, report, run
+from mpbench.errors import MpbenchError
+from mpbench.report.terminal import say
+
+BAD_INPUT = 2
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (run.run, report.report, formats.formats, models.models, bench.bench, doctor.doctor):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"mpbench {mpbench.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """What happens to real CNNs if every multiply and add is done in this number format?"""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="mpbench")
+    except (MpbenchError, OSError) as error:
+        say(Console(stderr=True), f"error: {error}", "red")
+        sys.exit(BAD_INPUT)

@@ -1,0 +1,22 @@
+from typing import Annotated
+
+import typer
+
+from mpbench.errors import InputError
+
+
+def models(
+    pattern: Annotated[
+        str,
+        typer.Argument(help="Part of a name, or a wildcard. 'resnet18.*' lists timm's weights."),
+    ] = "*",
+) -> None:
+    """List the models that --models takes, one a line."""
+    from mpbench.zoo.models import list_models, nearest_model
+
+    library, colon, name = pattern.rpartition(":")
+    wildcard = pattern if set(name) & set("*?[") else f"{library}{colon}*{name}*"
+    found = list_models(wildcard)
+    if not found:
+        raise InputError(f"no model matches {pattern!r}{nearest_model(pattern)}")
+    print("\n".join(map(str, found)))

@@ -1,0 +1,43 @@
+"""Loss scaling, the same on every device."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+INITIAL_SCALE = 1024.0
+_GROWTH_INTERVAL = 200
+
+
+@dataclass
+class LossScaler:
+    """Lifts small gradients into a narrow format's range, and skips the steps that overflow.
+
+    A dynamic scale halves at each overflow and doubles after 200 steps without one.
+    """
+
+    scale: float = INITIAL_SCALE
+    dynamic: bool = True
+    skipped: int = 0
+    _clean_steps: int = 0
+
+    def step(self, loss: Tensor, optimizer: torch.optim.Optimizer) -> bool:
+        """Runs the backward pass and the optimizer. Returns whether the step was taken."""
+        optimizer.zero_grad()
+        (loss * self.scale).backward()
+        weights = (weight for group in optimizer.param_groups for weight in group["params"])
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        if self.scale != 1:
+            torch._foreach_div_(gradients, self.scale)
+        norms = torch._foreach_norm([loss.detach(), *gradients], 1)
+        finite = bool(torch.stack(norms).isfinite().all())
+        if finite:
+            optimizer.step()
+        self.skipped += not finite
+        self._clean_steps = (self._clean_steps + 1) * finite
+        # A loss that is not finite overflowed in the forward pass, where the scale plays no part.
+        if self.dynamic and not finite and loss.isfinite():
+            self.scale /= 2
+        elif self.dynamic and self._clean_steps == _GROWTH_INTERVAL:
+            self.scale, self._clean_steps = self.scale * 2, 0
+        return finite

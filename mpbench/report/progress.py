@@ -1,0 +1,61 @@
+"""A running suite's progress bars."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TextColumn,
+    TimeRemainingColumn,
+)
+from rich.table import Column
+
+from mpbench.report.terminal import plain, say
+from mpbench.suite.records import Cell, Record
+from mpbench.train.loop import Advance
+
+
+class ProgressDisplay(Progress):
+    """Bars on a terminal, and a line for each finished cell everywhere."""
+
+    def __init__(self, console: Console, cells: int) -> None:
+        name = Column(no_wrap=True, overflow="ellipsis", max_width=max(console.width - 36, 10))
+        super().__init__(
+            TextColumn("{task.description}", markup=False, table_column=name),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeRemainingColumn(),
+            console=console,
+            transient=True,
+            refresh_per_second=2,  # drawing takes time from the cells that are being timed
+            speed_estimate_period=3600,
+            disable=not console.is_terminal,
+        )
+        self.computed = self.reused = 0
+        self._cells = self.add_task("cells", total=cells)
+
+    def say(self, text: str) -> None:
+        say(self.console, text)
+
+    @contextmanager
+    def working(self, what: str, samples: int) -> Iterator[Advance]:
+        task = self.add_task(plain(what).plain, total=samples)
+        try:
+            yield lambda count: self.advance(task, count)
+        finally:
+            self.remove_task(task)
+
+    def cell_ended(self, cell: Cell, record: Record, reused: bool) -> None:
+        if reused:  # it took no time, so it must not count toward the estimate
+            self.reused += 1
+            self.update(self._cells, total=(self.tasks[0].total or 0) - 1)
+            return
+        self.computed += 1
+        self.advance(self._cells)
+        outcome = (
+            f"top-1 {record.measured['top1']:.2f}%" if record.status == "ok" else record.status
+        )
+        self.say(f"{cell.columns['model']} in {cell.columns['format']}: {outcome}")

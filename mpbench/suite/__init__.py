@@ -1,0 +1,1 @@
+"""Suites: their configs, their cells, and the records that the cells leave."""

@@ -1,0 +1,64 @@
+"""The device that a run uses, and a description of the machine to keep beside its figures."""
+
+import platform
+import re
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+import torchvision
+
+import mpbench
+from mpbench.errors import InputError, nearest
+from mpbench.kernels import nvrtc
+from mpbench.kernels.compiler import host_compiler
+
+
+def available_devices() -> list[str]:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return ["cpu", *(f"cuda:{index}" for index in range(gpus))]
+
+
+def choose_device(name: str) -> torch.device:
+    """`auto` is the first GPU if there is one. Fails unless kernels can be built for the device."""
+    devices = available_devices()
+    chosen = {"auto": devices[:2][-1], "cuda": "cuda:0"}.get(name.lower(), name.lower())
+    if chosen not in devices:
+        if chosen.startswith(("cuda", "gpu")) and len(devices) == 1:
+            raise InputError(f"there is no device {name!r}: PyTorch finds no GPU here; use 'cpu'")
+        raise InputError(f"there is no device {name!r}{nearest(chosen, devices)}")
+    device = torch.device(chosen)
+    toolchain(device)
+    return device
+
+
+def toolchain(device: torch.device) -> str:
+    if device.type == "cuda":
+        major, minor = torch.cuda.get_device_capability(device)
+        return f"NVRTC {nvrtc.version()} for {nvrtc.target_for(10 * major + minor)}"
+    compiler = host_compiler()
+    return f"{compiler.version} for {compiler.vector_instructions}"
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    match = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+    return match[1] if match else platform.machine()
+
+
+def describe_machine(device: torch.device) -> dict[str, Any]:
+    return {
+        "device": device_name(device),
+        "kernels": toolchain(device),
+        "threads": torch.get_num_threads(),
+        "torch_cpu_instructions": torch.backends.cpu.get_cpu_capability(),
+        "system": f"{platform.system()} {platform.machine()}",
+        "python": platform.python_version(),
+        **{
+            library.__name__: str(library.__version__)
+            for library in (mpbench, torch, torchvision, timm)
+        },
+    }

@@ -1,0 +1,54 @@
+"""What training and evaluation share."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+Advance = Callable[[int], None]  # told of each batch's samples when they are done
+
+
+class Samples(Protocol):
+    def __len__(self) -> int: ...
+
+    def batch(self, indices: Tensor) -> tuple[Tensor, Tensor]:
+        """Inputs and labels."""
+
+
+def logits_of(model: nn.Module, images: Tensor) -> Tensor:
+    """Leaves out the auxiliary outputs that some models add in training."""
+    output = model(images)
+    return output if isinstance(output, Tensor) else output[0]
+
+
+@dataclass
+class Throughput:
+    """Times batches. The first of each size is a warm-up, as it may compile kernels."""
+
+    device: torch.device
+    samples: int = 0
+    seconds: float = 0
+    _size: int = 0
+
+    @contextmanager
+    def timing(self, samples: int) -> Iterator[None]:
+        self._wait()
+        start = time.perf_counter()
+        yield
+        self._wait()
+        if samples == self._size:
+            self.samples += samples
+            self.seconds += time.perf_counter() - start
+        self._size = max(self._size, samples)
+
+    @property
+    def per_second(self) -> float | None:
+        return self.samples / self.seconds if self.samples else None
+
+    def _wait(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)

@@ -1,0 +1,78 @@
+"""Image folders: one subfolder a class, optionally inside train/ and val/."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from mpbench.errors import InputError, first_line
+from mpbench.zoo.data import Data, Split
+
+EXTENSIONS = (".jpg", ".jpeg", ".png", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp", ".gif")
+_TEST_NAMES = ("val", "validation", "valid", "test")
+_SYSTEM_NAMES = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
+
+
+def read_folder(folder: Path) -> Data:
+    inside = {path.name.lower(): path for path in _subfolders(folder)}
+    test_folder = next((inside[name] for name in _TEST_NAMES if name in inside), None)
+    if test_folder is None and "train" in inside and _subfolders(inside["train"]):
+        raise InputError(f"{folder} has train/ but no val/ or test/ to evaluate on")
+    test = _files_by_class(test_folder or folder)
+    if test_folder is None or "train" not in inside:
+        return Data(folder.name, tuple(test), _split(test, list(test)))
+    train = _files_by_class(inside["train"])
+    if strangers := [name for name in test if name not in train]:
+        raise InputError(f"{test_folder} has the class {strangers[0]!r}, which train/ lacks")
+    return Data(folder.name, tuple(train), _split(test, list(train)), _split(train, list(train)))
+
+
+def open_image(path: Path, decode: bool = True) -> Image.Image:
+    """The image in RGB, or just its header."""
+    try:
+        with Image.open(path) as image:
+            if not decode:
+                return image
+            if image.mode.startswith("I;16"):  # Pillow would clip these to 255
+                return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)).convert("RGB")
+            return image.convert("RGB")
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise InputError(f"cannot read the image {path} ({first_line(error)})") from None
+
+
+def _visible(name: str) -> bool:
+    return not name.startswith(".") and name not in _SYSTEM_NAMES
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if path.is_dir() and _visible(path.name))
+
+
+def _files_by_class(folder: Path) -> dict[str, list[Path]]:
+    found = {path.name: _images_under(path, ()) for path in _subfolders(folder)}
+    if not any(found.values()):
+        raise InputError(
+            f"{folder} holds no data set: expected a subfolder of images for each class, "
+            "MNIST's IDX files, or CIFAR's unpacked batches"
+        )
+    return found
+
+
+def _images_under(folder: Path, parents: tuple[Path, ...]) -> list[Path]:
+    real = folder.resolve()
+    if real in parents:  # a link that loops
+        return []
+    images = []
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if _visible(entry.name) and entry.is_dir():
+            images += _images_under(Path(entry), (*parents, real))
+        elif _visible(entry.name) and entry.name.lower().endswith(EXTENSIONS):
+            images.append(Path(entry))
+    return images
+
+
+def _split(files: dict[str, list[Path]], classes: list[str]) -> Split:
+    paths = np.array([path for paths in files.values() for path in paths], dtype=object)
+    counts = [len(paths) for paths in files.values()]
+    return Split(paths, np.repeat([classes.index(name) for name in files], counts))
