@@ -1,6 +1,7 @@
 // All of mpbench's arithmetic, written over a lane type V: a CPU vector or a CUDA thread's scalar,
 // of float or double. cpu/lanes.h or cuda/lanes.cuh comes first and supplies Lane<V>, bits_of,
-// from_bits, mask_of, fma, truncate, multiply_low, max_magnitude, settle_nan and kHasInexactFlag.
+// from_bits, mask_of, fma, truncate, multiply_low, lesser, greater, clamp,
+// max_magnitude, settle_nan and kHasInexactFlag.
 //
 // mpbench/kernels/recipe.py chooses the lane type and the styles, and holds the conditions under
 // which each shortcut here is exact.
@@ -16,15 +17,16 @@ namespace mpbench {
 
 enum class Mode { Even, Away, Zero, Up, Down, Odd, Stochastic };
 enum class Underflow { Gradual, NoSubnormals, Flush };
+enum class Overflow { Infinite, NotANumber, Mixed };  // what every overflow gives
 enum class Summation { Plain, Chunked, Kahan };
 
-template <bool Native, Mode M, Underflow U, bool OnGrid, bool ToInfinity>
+template <bool Native, Mode M, Underflow U, bool OnGrid, Overflow O>
 struct Style {
   static constexpr bool native = Native;  // the lane's own rounding is the format's
   static constexpr Mode mode = M;
   static constexpr Underflow underflow = U;
-  static constexpr bool on_grid = OnGrid;          // input is a multiple of the smallest step
-  static constexpr bool to_infinity = ToInfinity;  // every overflow gives an infinity
+  static constexpr bool on_grid = OnGrid;  // input is a multiple of the smallest step
+  static constexpr Overflow overflow = O;
 };
 
 template <class V>
@@ -43,25 +45,39 @@ struct Encoding {
 };
 
 template <class V>
-MP_INLINE V splat(Scalar<V> x) { return x - V{}; }
+MP_INLINE V splat(Scalar<V> x) {
+  return x - V{};
+}
 template <class V>
-MP_INLINE V splat_bits(typename Lane<V>::Word x) { return from_bits(Bits<V>{} + x); }
+MP_INLINE V splat_bits(typename Lane<V>::Word x) {
+  return from_bits(Bits<V>{} + x);
+}
 template <class V>
-MP_INLINE V magnitude(V x) { return from_bits(bits_of(x) & ~Encoding<V>::sign); }
+MP_INLINE V magnitude(V x) {
+  return from_bits(bits_of(x) & ~Encoding<V>::sign);
+}
 template <class V>
 MP_INLINE V add_sign(V positive, V x) {
   return from_bits(bits_of(positive) | (bits_of(x) & Encoding<V>::sign));
 }
 template <class V>
-MP_INLINE V zero_where(Bits<V> mask, V x) { return from_bits(bits_of(x) & ~mask); }
+MP_INLINE V zero_where(Bits<V> mask, V x) {
+  return from_bits(bits_of(x) & ~mask);
+}
 template <class V>
-MP_INLINE auto is_finite(V x) { return magnitude(x) < splat_bits<V>(Encoding<V>::exponent); }
+MP_INLINE auto is_finite(V x) {
+  return magnitude(x) < splat_bits<V>(Encoding<V>::exponent);
+}
 template <class V>
-MP_INLINE Bits<V> padding_mask(V x) { return mask_of(bits_of(x) == Encoding<V>::sign); }
+MP_INLINE Bits<V> padding_mask(V x) {
+  return mask_of(bits_of(x) == Encoding<V>::sign);
+}
 
 // Devices differ in the NaN that they produce; stored results all have this one.
 template <class V>
-MP_INLINE V canonical(V x) { return x != x ? splat_bits<V>(Encoding<V>::nan) : x; }
+MP_INLINE V canonical(V x) {
+  return x != x ? splat_bits<V>(Encoding<V>::nan) : x;
+}
 
 // a + b rounded to odd: rounding that again, to at least two bits fewer, equals rounding once.
 template <class V>
@@ -83,7 +99,7 @@ MP_INLINE U random_word(u64 seed, U counter) {
 }
 
 // The factor that a kernel holds still while others stream past, with the multiples of it that
-// the quick products use.
+// rounding a product uses.
 template <class V>
 struct Factor {
   V plain, shifted, split;
@@ -102,14 +118,18 @@ struct Rounder {
   MP_INLINE V round(V x, Bits<V> random) const {
     constexpr bool fixed_precision = normal || S::on_grid;
     if constexpr (S::native) return x;
-    else if constexpr (S::mode == Mode::Even)
-      return settle<normal>(to_even<fixed_precision>(x), x);
+    else if constexpr (S::mode == Mode::Even) return settle<normal>(to_even<fixed_precision>(x), x);
     else if constexpr (fixed_precision) return settle<normal>(by_bits(x, random), x);
     else return settle<normal>(by_steps(x, random), x);
   }
 
+  // Whether a product's trip to the lane's top can end in the multiply-add that takes it.
+  static constexpr bool can_stay_high =
+      careful && !S::native && S::mode == Mode::Even && S::overflow == Overflow::Infinite;
+
   // The rounded product, for factors whose product has at least two bits fewer than the lane.
-  template <bool normal, bool factor_splits>
+  // With `stay_high`, it is still to be multiplied by from_top.
+  template <bool normal, bool factor_splits, bool stay_high = false>
   MP_INLINE V product(Factor<V> a, V b, Bits<V> random) const {
     if constexpr (S::native || S::mode != Mode::Even) {
       return round<normal>(a.plain * b, random);
@@ -119,28 +139,26 @@ struct Rounder {
     } else {
       // |ab| 2^s is an even multiple of the format's step at ab, and that step is its last place.
       // The addition is fused, so a product that underflows the lane is still rounded once.
-      V shifted = careful ? a.plain * b * grid.shift : a.shifted * b;
-      V offset = max_magnitude(shifted, splat<V>(grid.low * Scalar<V>(1.5)));
-      if constexpr (careful) offset = at_most(offset, grid.high * Scalar<V>(1.5));
-      if constexpr (S::underflow == Underflow::NoSubnormals)
+      V shifted = a.shifted * b;
+      const V low = splat<V>(grid.low * Scalar<V>(1.5)),
+              high = splat<V>(grid.high * Scalar<V>(1.5));
+      V offset = careful && normal ? clamp(shifted, high) : max_magnitude(shifted, low);
+      if constexpr (careful && !normal) offset = lesser(offset, high);
+      if constexpr (S::underflow == Underflow::NoSubnormals && !normal)
         offset = magnitude(shifted) < grid.low ? splat<V>(grid.gap * Scalar<V>(1.5)) : offset;
       V rounded = fma(a.plain, b, offset) - offset;
-      return settle<false>(rounded, rounded);
+      return settle<normal, stay_high>(rounded, rounded);
     }
   }
 
  private:
-  static MP_INLINE V at_most(V x, Scalar<V> top) { return x < top ? x : splat<V>(top); }
-
   // The power of two at or below |x| shift, kept within the format's range.
-  template <bool fixed_precision>
   MP_INLINE V shifted_binade(V x) const {
     V binade = from_bits(bits_of(x * grid.shift) & E::exponent);
-    if constexpr (careful) binade = at_most(binade, grid.high);
-    if constexpr (fixed_precision) return binade;
-    else if constexpr (S::underflow == Underflow::NoSubnormals)
+    if constexpr (careful) binade = lesser(binade, splat<V>(grid.high));
+    if constexpr (S::underflow == Underflow::NoSubnormals)
       return binade < grid.low ? splat<V>(grid.gap) : binade;
-    else return binade > grid.low ? binade : splat<V>(grid.low);
+    else return greater(binade, splat<V>(grid.low));
   }
 
   template <bool fixed_precision>
@@ -149,9 +167,13 @@ struct Rounder {
       // x (2^s - 1) has the format's step as its last place, and x 2^s is an even multiple of it.
       // Just above a power of two the last place halves, which is harmless while s > man + 2.
       return fma(x, splat<V>(grid.shift), -(x * grid.shift_less_one));
+    } else if constexpr (fixed_precision) {
+      // The same, from a copy of x that stays finite, so that an infinity comes through.
+      V bounded = clamp(x, splat<V>(grid.largest)), shift = splat<V>(grid.shift);
+      return fma(bounded, shift, fma(-bounded, shift, x));
     } else {
       // x + 1.5 2^s binade stays in one binade of the lane, whose last place is the format's step.
-      V binade = shifted_binade<fixed_precision>(x);
+      V binade = shifted_binade(x);
       return fma(binade, splat<V>(-1.5), fma(binade, splat<V>(1.5), x));
     }
   }
@@ -174,7 +196,7 @@ struct Rounder {
 
   // Counts the whole steps in x, and decides from the rest whether to take one more.
   MP_INLINE V by_steps(V x, Bits<V> random) const {
-    V step = shifted_binade<false>(x);
+    V step = shifted_binade(x);
     V steps = x * from_bits(2 * E::one - bits_of(step));
     V whole = truncate(steps), rest = magnitude(steps - whole);
     if constexpr (S::mode == Mode::Zero) return whole * step;
@@ -190,14 +212,16 @@ struct Rounder {
   }
 
   // Applies the ends of the range to `rounded`, which came from x.
-  template <bool normal>
+  template <bool normal, bool stay_high = false>
   MP_INLINE V settle(V rounded, V x) const {
     if constexpr (S::underflow == Underflow::Flush && !normal)
       rounded = zero_where(mask_of(magnitude(rounded) < grid.min_normal), rounded);
-    if constexpr (careful ? S::to_infinity : lagging) {
-      return rounded * grid.to_top * grid.from_top;
+    if constexpr (careful ? S::overflow == Overflow::Infinite : lagging) {
+      return stay_high ? rounded * grid.to_top : rounded * grid.to_top * grid.from_top;
     } else if constexpr (!careful) {
       return rounded;
+    } else if constexpr (S::overflow == Overflow::NotANumber) {
+      return magnitude(rounded) > grid.largest ? splat_bits<V>(E::nan) : rounded;
     } else {
       // A finite value that is rounded toward zero stops at the largest finite one.
       V limit = splat<V>(grid.overflow), largest = splat<V>(grid.largest);
@@ -284,7 +308,10 @@ struct Mac {
   MP_INLINE void step(State& sum, Factor<V> a, V b, i64 k) const {
     constexpr bool kahan = R::summation == Summation::Kahan;
     V base = kahan ? -sum.part[State::values - 1] : sum.part[0], total;
-    if constexpr (!R::fused) {
+    if constexpr (!R::fused && !sticky && Stage<typename R::Product>::can_stay_high) {
+      V high = products.template product<normal, false, true>(a, b, Bits<V>{});
+      total = fma(high, splat<V>(products.grid.from_top), base);
+    } else if constexpr (!R::fused) {
       Bits<V> random = draw(sum, k, kProduct);
       total = join(base, products.template product<normal, R::factor_splits>(a, b, random));
     } else if constexpr (sticky) {
@@ -300,6 +327,15 @@ struct Mac {
   // Adds a term that is already a rounded product.
   MP_INLINE void add_term(State& sum, V term, i64 k) const {
     sum.part[0] = add(sum.part[0], term, draw(sum, k, kSum));
+  }
+
+  // The term that add_term takes. On the careful pass the operands may hold padding.
+  MP_INLINE V rounded_product(V a, V b) const {
+    if constexpr (careful) {
+      const Bits<V> padding = padding_mask(a) | padding_mask(b);
+      a = zero_where(padding, a), b = zero_where(padding, b);
+    }
+    return products.template product<false, false>(factor(a), b, Bits<V>{});
   }
 
   // The careful step, for operands that may hold padding.

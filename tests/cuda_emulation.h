@@ -12,7 +12,9 @@
 #define __grid_constant__
 #define __launch_bounds__(...)
 
-static struct { unsigned x; } threadIdx, blockIdx;
+static struct {
+  unsigned x;
+} threadIdx, blockIdx;
 
 namespace emulation {
 
@@ -109,11 +111,15 @@ struct Small {
 
 // A GPU's arithmetic may set every payload bit of a NaN.
 template <class T, class Bits>
-T gpu_nan(T x) { return x != x ? reinterpret<T>(~Bits(0) >> 1) : x; }
+T gpu_nan(T x) {
+  return x != x ? reinterpret<T>(~Bits(0) >> 1) : x;
+}
 
 }  // namespace emulation
 
-inline void __syncthreads() { swapcontext(&emulation::threads[threadIdx.x], &emulation::scheduler); }
+inline void __syncthreads() {
+  swapcontext(&emulation::threads[threadIdx.x], &emulation::scheduler);
+}
 inline int __syncthreads_or(int vote) {
   emulation::votes |= vote;
   __syncthreads();
@@ -125,7 +131,9 @@ inline unsigned __float_as_uint(float x) { return emulation::reinterpret<unsigne
 inline float __uint_as_float(unsigned x) { return emulation::reinterpret<float>(x); }
 inline long long __double_as_longlong(double x) { return emulation::reinterpret<long long>(x); }
 inline double __longlong_as_double(long long x) { return emulation::reinterpret<double>(x); }
-inline float __fmaf_rn(float a, float b, float c) { return emulation::gpu_nan<float, unsigned>(fmaf(a, b, c)); }
+inline float __fmaf_rn(float a, float b, float c) {
+  return emulation::gpu_nan<float, unsigned>(fmaf(a, b, c));
+}
 inline double __fma_rn(double a, double b, double c) {
   return emulation::gpu_nan<double, unsigned long long>(fma(a, b, c));
 }
@@ -134,13 +142,17 @@ inline unsigned __vcmpeq2(unsigned a, unsigned b) {
 }
 
 // What lanes.cuh writes in PTX.
-inline unsigned fma_f16x2(unsigned a, unsigned b, unsigned c) { return emulation::Small<10>::fma_pair(a, b, c); }
-inline unsigned fma_bf16x2(unsigned a, unsigned b, unsigned c) { return emulation::Small<7>::fma_pair(a, b, c); }
+inline unsigned fma_f16x2(unsigned a, unsigned b, unsigned c) {
+  return emulation::Small<10>::fma_pair(a, b, c);
+}
+inline unsigned fma_bf16x2(unsigned a, unsigned b, unsigned c) {
+  return emulation::Small<7>::fma_pair(a, b, c);
+}
 inline unsigned short to_f16(float x) { return emulation::Small<10>::encode(x); }
 inline float from_f16(unsigned short half) { return emulation::Small<10>::decode(half); }
 
-#define EMULATE_KERNEL                                                                         \
+#define EMULATE_KERNEL                                                                           \
   extern "C" __global__ bool emulate(unsigned blocks, int threads, const void* job, size_t size, \
-                                     bool backwards) {                                         \
-    return emulation::launch(mpbench::run, blocks, threads, job, size, backwards);             \
+                                     bool backwards) {                                           \
+    return emulation::launch(mpbench::run, blocks, threads, job, size, backwards);               \
   }

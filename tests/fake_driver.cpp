@@ -19,10 +19,14 @@ long argument_bytes;
 
 int cuInit(unsigned) { return initialized = true, 0; }
 int cuDriverGetVersion(int* version) { return *version = 13000, 0; }
-int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, initialized ? 0 : kNotInitialized; }
+int cuDeviceGet(int* device, int ordinal) {
+  return *device = ordinal, initialized ? 0 : kNotInitialized;
+}
 int cuDevicePrimaryCtxRetain(long* context, int device) { return *context = 100 + device, 0; }
 int cuCtxPushCurrent(long context) { return contexts[depth++] = context, 0; }
-int cuCtxPopCurrent(long* context) { return depth ? *context = contexts[--depth], 0 : kInvalidContext; }
+int cuCtxPopCurrent(long* context) {
+  return depth ? *context = contexts[--depth], 0 : kInvalidContext;
+}
 
 // A module and its function belong to the context that loaded them.
 int cuModuleLoadData(long* module, const char* image) {
@@ -45,9 +49,9 @@ int cuGetProcAddress_v2(const char* name, void** address, int, unsigned long lon
   *address = nullptr;
 #define OFFER(function) \
   if (!strcmp(name, #function)) *address = (void*)function;
-  OFFER(cuInit) OFFER(cuDriverGetVersion) OFFER(cuDeviceGet) OFFER(cuDevicePrimaryCtxRetain)
-  OFFER(cuCtxPushCurrent) OFFER(cuCtxPopCurrent) OFFER(cuModuleLoadData) OFFER(cuModuleGetFunction)
-  OFFER(cuLaunchKernel)
-  return 0;
+  OFFER(cuInit)
+  OFFER(cuDriverGetVersion) OFFER(cuDeviceGet) OFFER(cuDevicePrimaryCtxRetain)
+      OFFER(cuCtxPushCurrent) OFFER(cuCtxPopCurrent) OFFER(cuModuleLoadData)
+          OFFER(cuModuleGetFunction) OFFER(cuLaunchKernel) return 0;
 }
 }

@@ -120,7 +120,7 @@ def fill(shape, terms_at, spec, seed, bias_at=lambda index: None):
 
 
 class Layer:
-    """Rounds a layer's operands, with the seeds that its two passes draw after manual_seed(seed)."""
+    """Rounds a layer's operands, with the seeds that its passes draw after manual_seed(seed)."""
 
     def __init__(self, spec, backward, seed, x, weight, bias, gradient):
         self.forward, self.backward = parse_spec(spec), parse_spec(backward or spec)

@@ -71,6 +71,12 @@ def test_bias_is_added_in_the_format_of_the_sum():
     assert out.item() == 8
 
 
+def test_a_sum_just_below_a_power_of_two_rounds_up_to_it():
+    biases = -(2.0 ** -torch.arange(10, 30))
+    out = linear(Precision.parse("bf16"), torch.ones(1), torch.ones(20, 1), biases)
+    assert (out == 1).all()
+
+
 def test_padding_is_a_zero_term_even_beside_an_infinite_weight(device):
     weight = torch.tensor([[[math.inf, 1.0, 1.0]]], device=device)
     out = convolve(Precision.parse("fp16"), torch.ones(1, 1, 2, device=device), weight, padding=1)

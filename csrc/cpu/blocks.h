@@ -50,7 +50,7 @@ class Block {
   i64 row_terms[kBlockTerms], column_terms[kBlockTerms];
   int panel_count;
   Lookup lookup;
-  bool lookup_pays;
+  bool lookup_pays, lookup_overflows;
   unsigned char pending[kBlockRows];  // a bit for each panel that a row has yet to add
 
   State* sums_at(int row, int column) {
@@ -68,26 +68,41 @@ class Block {
       }
   }
 
-  void add_by_lookup(const Job& job, const float* row_data, int terms) {
-    lookup_pays = lookup.list(row_data, rows.operand, rows.count, row_terms, terms);
+  void add_by_lookup(const Job& job, const float* row_data, int terms, bool finite) {
+    lookup_pays = lookup.list(row_data, rows.operand, rows.count, row_terms, terms, !finite);
     for (int p = 0; p < panel_count && lookup_pays; p++) {
-      if (!panels[p].finite || panels[p].half_panels() < 2) continue;
-      int finished = 0;
-      lookup.run(job, panels[p], sums_at(0, p * kPanelColumns), panel_count * kPanelVectors,
-                 [&](int row) { pending[row] &= ~(1 << p), finished++; });
-      lookup_pays = 4 * finished > 3 * rows.count;
+      if (panels[p].half_panels() < 2) continue;
+      State* saved = sums_at(0, p * kPanelColumns);
+      const int stride = panel_count * kPanelVectors;
+      int left = 0;
+      for (int row = 0; row < rows.count; row++) {
+        if (all_nan<kPanelVectors>(saved + row * stride)) pending[row] &= ~(1 << p);
+        else left++;
+      }
+      auto keep = [&](int row) {
+        if (!(pending[row] >> p & 1)) return false;
+        pending[row] &= ~(1 << p), left--;
+        return true;
+      };
+      // A few rows are cheaper one by one, with no table.
+      auto many_left = [&] { return 3 * left > rows.count; };
+      if (many_left() && panels[p].finite && !lookup_overflows) {
+        lookup.run<false>(job, panels[p], saved, stride, keep);
+        lookup_overflows = many_left();
+      }
+      if (many_left()) lookup.run<true>(job, panels[p], saved, stride, keep);
     }
   }
 
   void add_terms(const Job& job, const float* row_data, i64 first, int terms, PassChooser& passes) {
     std::memset(pending, (1 << panel_count) - 1, rows.count);
+    bool finite = true;
+    for (int p = 0; p < panel_count; p++) finite &= panels[p].finite;
     if constexpr (Recipe::few_values)
-      if (lookup_pays) add_by_lookup(job, row_data, terms);
+      if (lookup_pays) add_by_lookup(job, row_data, terms, finite);
 
     const auto quick = Unit<false>::of(job);
     const i64 end = first + terms;
-    bool finite = true;
-    for (int p = 0; p < panel_count; p++) finite &= panels[p].finite;
     for (int row = 0; row < rows.count; row++) {
       if (!pending[row]) continue;
       const float* source = row_data + rows.operand[row];
@@ -99,11 +114,11 @@ class Block {
         Panel& panel = panels[p];
         State* saved = sums_at(row, p * kPanelColumns);
         auto careful = [&] {
-          for (int half = 0; half < panel.half_panels(); half++)
-            careful_pass(job, panel.finite ? nonzero : every, panel, half * kPanelColumns / 2,
-                         saved + half * kPanelVectors / 2, first, end);
+          panel_pass<true>(job, panel.finite ? nonzero : every, panel, saved, first, end);
         };
-        if (panel.finite) passes.run([&] { return quick_pass(job, nonzero, panel, saved, first, end); }, careful);
+        if (panel.finite)
+          passes.run([&] { return panel_pass<false>(job, nonzero, panel, saved, first, end); },
+                     careful);
         else careful();
       }
     }
@@ -121,10 +136,10 @@ class Block {
         const int count = least(kWidth, columns.count - at);
         V addend{};
         for (int row = first; row < least(rows.count, first + stretch); row++) {
-          if (bias && !bias_by_column)
-            addend = splat<V>(bias[rows.bias[row]]);
+          if (bias && !bias_by_column) addend = splat<V>(bias[rows.bias[row]]);
           else if (bias && (row == first || rows.bias[row] != rows.bias[row - 1]))
-            addend = gather<V>(bias + rows.bias[row], count, [&](int i) { return columns.bias[at + i]; });
+            addend = gather<V>(bias + rows.bias[row], count,
+                               [&](int i) { return columns.bias[at + i]; });
           const V value = unit.finish(*sums_at(row, at), job, addend);
           float* target = out + rows.out[row];
           if (runs[at / kWidth]) store(target + columns.out[at], value);
@@ -138,7 +153,8 @@ class Block {
     const i64 row_block = task % plan.row_blocks(), rest = task / plan.row_blocks();
     const i64 batch = rest / plan.column_blocks();
     rows.list(plan.rows, row_block * plan.block_rows, plan.block_rows);
-    columns.list(plan.columns, rest % plan.column_blocks() * plan.block_columns, plan.block_columns);
+    columns.list(plan.columns, rest % plan.column_blocks() * plan.block_columns,
+                 plan.block_columns);
     panel_count = ceil_div(columns.count, kPanelColumns);
     const float* row_data = plan.rows.data + offset_of(job.batch, plan.rows.tensor, batch);
     const float* column_data = plan.columns.data + offset_of(job.batch, plan.columns.tensor, batch);
@@ -146,7 +162,7 @@ class Block {
 
     start(job, out_offset);
     PassChooser passes;
-    lookup_pays = plan.lookup;
+    lookup_pays = plan.lookup, lookup_overflows = false;
     const i64 total = job.terms.count;
     for (i64 first = 0, terms; first < total; first += terms) {
       terms = ceil_div(total - first, ceil_div(total - first, kBlockTerms));

@@ -65,7 +65,9 @@ class DepthwiseBlock {
     list_offsets(job.columns, kOut, first_column, columns, out_columns);
     for (int i = columns; i < tiled_columns; i++) b_columns[i] = out_columns[i] = 0;
     // A last vector that would run past the channels overlaps the one before it instead.
-    auto channel_of = [&](int v) { return least(first_channel + v * kWidth, job.batch.count - kWidth); };
+    auto channel_of = [&](int v) {
+      return least(first_channel + v * kWidth, job.batch.count - kWidth);
+    };
     const i64 out_step = job.batch.stride[kOut][0], out_row = offset_of(job.rows, kOut, row);
 
     for (int v = 0; v < vectors; v++) {

@@ -128,12 +128,50 @@ MP_INLINE bool any(Words mask) {
 MP_INLINE Floats widen(Floats x) { return x; }
 MP_INLINE bool any(LongWords mask) { return any((Words)mask); }
 
-// max(|x|, floor). What a NaN gives does not matter.
+// What a NaN gives does not matter in these. GCC would make a comparison and a blend of each.
+#if defined(MP_AVX512)
+MP_INLINE Floats lesser(Floats a, Floats b) { return _mm512_min_ps(a, b); }
+MP_INLINE Doubles lesser(Doubles a, Doubles b) { return _mm512_min_pd(a, b); }
+MP_INLINE Floats greater(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+MP_INLINE Doubles greater(Doubles a, Doubles b) { return _mm512_max_pd(a, b); }
+constexpr int kSmallerWithOwnSign = 0b0010, kLargerMagnitude = 0b1011;
+MP_INLINE Floats clamp(Floats x, Floats top) {
+  return _mm512_range_ps(x, top, kSmallerWithOwnSign);
+}
+MP_INLINE Doubles clamp(Doubles x, Doubles top) {
+  return _mm512_range_pd(x, top, kSmallerWithOwnSign);
+}
+MP_INLINE Floats max_magnitude(Floats x, Floats floor) {
+  return _mm512_range_ps(x, floor, kLargerMagnitude);
+}
+MP_INLINE Doubles max_magnitude(Doubles x, Doubles floor) {
+  return _mm512_range_pd(x, floor, kLargerMagnitude);
+}
+#else
+#if defined(MP_AVX2)
+MP_INLINE Floats lesser(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+MP_INLINE Doubles lesser(Doubles a, Doubles b) { return _mm256_min_pd(a, b); }
+MP_INLINE Floats greater(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+MP_INLINE Doubles greater(Doubles a, Doubles b) { return _mm256_max_pd(a, b); }
+#else
+template <class V>
+MP_INLINE V lesser(V a, V b) {
+  return a < b ? a : b;
+}
+template <class V>
+MP_INLINE V greater(V a, V b) {
+  return a > b ? a : b;
+}
+#endif
+template <class V>
+MP_INLINE V clamp(V x, V top) {
+  return greater(lesser(x, top), -top);
+}
 template <class V>
 MP_INLINE V max_magnitude(V x, V floor) {
-  V positive = from_bits(bits_of(x) & (~typename Lane<V>::Word(0) >> 1));
-  return positive > floor ? positive : floor;
+  return greater(from_bits(bits_of(x) & ~typename Lane<V>::Word(0) >> 1), floor);
 }
+#endif
 
 // Tensors hold float32, whatever the lanes hold.
 template <class V>
@@ -144,7 +182,9 @@ MP_INLINE V load(const float* source) {
 }
 
 template <class V>
-MP_INLINE auto narrow(V x) { return __builtin_convertvector(x, typename Lane<V>::Stored); }
+MP_INLINE auto narrow(V x) {
+  return __builtin_convertvector(x, typename Lane<V>::Stored);
+}
 
 template <class V>
 MP_INLINE void store(float* target, V x) {

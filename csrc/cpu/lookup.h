@@ -26,18 +26,19 @@ class Lookup {
   float values[kMaxValues];
   int value_count, rows, terms;
 
-  void fill_table(const Unit<false>& unit, const Panel& panel, int first) {
+  template <bool careful>
+  void fill_table(const Unit<careful>& unit, const Panel& panel, int first) {
     for (int k = 0; k < least(kTerms, terms - first); k++)
       for (int line = 0; line < value_count; line++) {
-        const Factor<V> a = unit.factor(splat<V>(values[line]));
+        const V a = splat<V>(values[line]);
 #pragma GCC unroll 16
         for (int i = 0; i < kPanelVectors; i++)
-          table[k][line][i] = unit.products.template product<false, false>(
-              a, load<V>(panel.value[first + k] + i * kWidth), Bits<V>{});
+          table[k][line][i] = unit.rounded_product(a, load<V>(panel.value[first + k] + i * kWidth));
       }
   }
 
-  void add_stretch(const Unit<false>& unit, int stretch) {
+  template <bool careful>
+  void add_stretch(const Unit<careful>& unit, int stretch) {
     for (int row = 0; row < rows; row++) {
       State sum[kPanelVectors];
 #pragma GCC unroll 16
@@ -54,9 +55,9 @@ class Lookup {
   }
 
  public:
-  // Lists the nonzero factors of a block. Returns whether a table pays for itself.
+  // Lists the factors of a block. Returns whether a table pays for itself.
   __attribute__((noinline)) bool list(const float* source, const i64* row_offsets, int row_count,
-                                      const i64* term_offsets, int term_count) {
+                                      const i64* term_offsets, int term_count, bool keep_zeros) {
     rows = row_count, terms = term_count;
     std::memset(line_of, 0, sizeof line_of);
     i64 nonzero = 0;
@@ -71,15 +72,15 @@ class Lookup {
           const u32 code = bits >> (32 - kCodeBits);
           line_of[code] = 1;
           listed[kept] = k << kCodeBits | code;
-          kept += bits << 1 != 0;
+          kept += keep_zeros | (bits << 1 != 0);
         }
         counts[first / kTerms][row] = kept;
         nonzero += kept;
       }
     }
     value_count = 0;
-    for (u32 code = 1; code < kCodes; code++) {
-      if (!line_of[code] || code == kCodes / 2) continue;
+    for (u32 code = 0; code < kCodes; code++) {
+      if (!line_of[code]) continue;
       if (value_count == kMaxValues) return false;
       values[value_count] = from_bits(Words{} + (code << (32 - kCodeBits)))[0];
       line_of[code] = value_count++;
@@ -88,12 +89,12 @@ class Lookup {
     return saved > terms * value_count * kLineCycles + rows * terms;
   }
 
-  // The quick pass of every row against a full, finite panel. A row's sums lie `stride` after the
-  // last one's. Calls `done` for each row that did not overflow, and leaves the others untouched.
-  template <class Done>
+  // One pass of every row against a full panel. A row's sums lie `stride` after the last one's.
+  // `keep` gets each row whose result is right, and says whether to save it.
+  template <bool careful, class Keep>
   __attribute__((noinline)) void run(const Job& job, const Panel& panel, State* saved, int stride,
-                                     Done done) {
-    const auto unit = Unit<false>::of(job);
+                                     Keep keep) {
+    const auto unit = Unit<careful>::of(job);
     for (int row = 0; row < rows; row++)
       for (int i = 0; i < kPanelVectors; i++) sums[row][i] = unit.enter(saved[row * stride + i]);
     for (int first = 0; first < terms; first += kTerms) {
@@ -103,9 +104,8 @@ class Lookup {
     for (int row = 0; row < rows; row++) {
       Bits<V> tainted{};
       for (const State& sum : sums[row]) tainted |= mask_of(sum.taint() != V{});
-      if (any(tainted)) continue;
+      if ((!careful && any(tainted)) || !keep(row)) continue;
       for (int i = 0; i < kPanelVectors; i++) saved[row * stride + i] = unit.leave(sums[row][i]);
-      done(row);
     }
   }
 };

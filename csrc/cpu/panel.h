@@ -108,6 +108,10 @@ struct alignas(64) Row {
     store(value + kept, V{});
   }
 
+  MP_INLINE Factor<V> factor(i64 entry) const {
+    return {splat<V>(plain[entry]), splat<V>(shifted[entry]), splat<V>(split[entry])};
+  }
+
   MP_INLINE void prepare_factors(const Unit<false>& unit) {
     for (int at = 0; at < count; at += kWidth) {
       const Factor<V> factor = unit.factor(load<V>(value + at));
@@ -127,72 +131,59 @@ MP_INLINE const float* opaque(const float* pointer) {
   return pointer;
 }
 
+// No term takes a sum back from NaN. An open chunk, though, still has to reach the total.
 template <int vectors>
-__attribute__((noinline)) bool quick_steps(const Job& job, const Row& row, Panel& panel,
-                                           State* saved, i64 first_term, i64 end_term) {
-  Tile<vectors, false> tile(job, saved, first_term);
-  // Where both outcomes of the test are common, wrong guesses cost more than the shorter step saves.
+MP_INLINE bool all_nan(const State* sums) {
+  Bits<V> numbers{};
+  for (int i = 0; i < vectors; i++) numbers |= mask_of(sums[i].part[0] == sums[i].part[0]);
+  return !any(numbers) && Recipe::summation != Summation::Chunked;
+}
+
+template <int vectors, bool careful>
+__attribute__((noinline)) bool steps(const Job& job, const Row& row, Panel& panel, State* saved,
+                                     i64 first_term, i64 end_term) {
+  if (careful && all_nan<vectors>(saved)) return true;
+  Tile<vectors, careful> tile(job, saved, first_term);
+  // Where both outcomes of the test are common, wrong guesses cost more than a shorter step saves.
   const bool test = sizeof(Real) == 8 || panel.subnormal * 4 <= panel.tested + 64;
   const u32 considered = test ? 0x7fffffff : 0;
   int subnormal = 0;
   for (i64 entry = 0, count = row.count; entry < count; entry++) {
-    const i64 k = row.term[entry];
+    const i64 k = row.term[entry], term = first_term + k;
     const float* b = panel.value[k];
-    const Factor<V> a{splat<V>(row.plain[entry]), splat<V>(row.shifted[entry]),
-                      splat<V>(row.split[entry])};
-    tile.reach(first_term + k);
-    if (kHasNormalPath && (bits_in(row.value[entry]) & considered) >= panel.normal_from[k]) {
+    const u32 bits = bits_in(row.value[entry]);
+    const Factor<V> a = careful ? tile.unit.factor(splat<V>(row.value[entry])) : row.factor(entry);
+    tile.reach(term);
+    // Padding differs from a plain zero only where a zero meets a factor that is not finite.
+    if (careful && (bits & 0x7fffffff) - 1 >= Encoding<Floats>::exponent - 1) {
+      const V plain = splat<V>(row.value[entry]);
       b = opaque(b);
 #pragma GCC unroll 16
       for (int i = 0; i < vectors; i++)
-        tile.unit.template step<true>(tile.sum[i], a, load<V>(b + i * kWidth), first_term + k);
+        tile.unit.guarded_step(tile.sum[i], plain, load<V>(b + i * kWidth), term);
+    } else if (kHasNormalPath && (bits & considered) >= panel.normal_from[k]) {
+      b = opaque(b);
+#pragma GCC unroll 16
+      for (int i = 0; i < vectors; i++)
+        tile.unit.template step<true>(tile.sum[i], a, load<V>(b + i * kWidth), term);
     } else {
       subnormal++;
 #pragma GCC unroll 16
       for (int i = 0; i < vectors; i++)
-        tile.unit.step(tile.sum[i], a, load<V>(b + i * kWidth), first_term + k);
+        tile.unit.step(tile.sum[i], a, load<V>(b + i * kWidth), term);
     }
   }
   panel.tested += row.count, panel.subnormal += subnormal;
   return tile.save(saved, end_term);
 }
 
-MP_INLINE bool quick_pass(const Job& job, const Row& row, Panel& panel, State* saved,
+// Adds a row's products with a panel to `saved`. Only the quick pass can fail, and return false.
+template <bool careful>
+MP_INLINE bool panel_pass(const Job& job, const Row& row, Panel& panel, State* saved,
                           i64 first_term, i64 end_term) {
-  auto steps = panel.half_panels() == 2 ? quick_steps<kPanelVectors> : quick_steps<kPanelVectors / 2>;
-  return steps(job, row, panel, saved, first_term, end_term);
-}
-
-// Covers half a panel, from `first_column`.
-__attribute__((noinline)) inline void careful_pass(const Job& job, const Row& row,
-                                                   const Panel& panel, int first_column,
-                                                   State* saved, i64 first_term, i64 end_term) {
-  constexpr int vectors = kPanelVectors / 2;
-  Bits<V> numbers{};
-  for (int i = 0; i < vectors; i++) numbers |= mask_of(saved[i].part[0] == saved[i].part[0]);
-  // No term takes a sum back from NaN. An open chunk still has to reach the total.
-  if (!any(numbers) && Recipe::summation != Summation::Chunked) return;
-
-  Tile<vectors, true> tile(job, saved, first_term);
-  for (i64 entry = 0, count = row.count; entry < count; entry++) {
-    const i64 k = row.term[entry];
-    const float* b = panel.value[k] + first_column;
-    const V a = splat<V>(row.value[entry]);
-    tile.reach(first_term + k);
-    // Padding differs from a plain zero only where a zero meets a factor that is not finite.
-    if (magnitude_bits(row.value[entry]) - 1 >= Encoding<Floats>::exponent - 1) {
-      b = opaque(b);
-#pragma GCC unroll 16
-      for (int i = 0; i < vectors; i++)
-        tile.unit.guarded_step(tile.sum[i], a, load<V>(b + i * kWidth), first_term + k);
-    } else {
-      const Factor<V> factor = tile.unit.factor(a);
-#pragma GCC unroll 16
-      for (int i = 0; i < vectors; i++)
-        tile.unit.step(tile.sum[i], factor, load<V>(b + i * kWidth), first_term + k);
-    }
-  }
-  tile.save(saved, end_term);
+  const bool whole = panel.half_panels() == 2;
+  const auto run = whole ? steps<kPanelVectors, careful> : steps<kPanelVectors / 2, careful>;
+  return run(job, row, panel, saved, first_term, end_term);
 }
 
 }  // namespace mpbench

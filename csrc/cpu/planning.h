@@ -6,13 +6,14 @@
 
 namespace mpbench {
 
-constexpr double kListCycles = 1.5;       // to read one factor of a row
-constexpr double kPassCycles = 40;        // to enter and leave a register tile
-constexpr double kThreadCycles = 10000;   // to wake the other threads
+constexpr double kListCycles = 1.5;      // to read one factor of a row
+constexpr double kPassCycles = 40;       // to enter and leave a register tile
+constexpr double kThreadCycles = 10000;  // to wake the other threads
 
 // The share of an operand's factors that are not zero, from a scattered sample.
 inline double density(const Job& job, const Side& side) {
-  const double work = double(job.batch.count) * job.rows.count * job.columns.count * job.terms.count;
+  const double work =
+      double(job.batch.count) * job.rows.count * job.columns.count * job.terms.count;
   if (!kSkipZeros || work < 1e6) return 1;
   constexpr int kProbes = 10;
   i64 places[kProbes], terms[kProbes];
@@ -39,10 +40,11 @@ inline double block_cycles(const Job& job, const Blocking& plan, double row_dens
   const i64 half_panels = ceil_div(plan.columns.axes->count, kPanelColumns / 2);
   const double panels = half_panels / 2.0 / plan.column_blocks();
   constexpr int usual_values = 80;
-  const double panel_term = plan.lookup
-                                ? rows * (row_density * kLookupStepCycles + 1.5) + usual_values * kLineCycles
-                                : rows * row_density * kPanelVectors * kStepCycles;
-  const double steps = terms * panel_term * (plan.lookup ? ceil_div(half_panels, 2) * 2.0 / half_panels : 1) * panels;
+  const double panel_term =
+      plan.lookup ? rows * (row_density * kLookupStepCycles + 1.5) + usual_values * kLineCycles
+                  : rows * row_density * kPanelVectors * kStepCycles;
+  const double steps = terms * panel_term *
+                       (plan.lookup ? ceil_div(half_panels, 2) * 2.0 / half_panels : 1) * panels;
   const double passes = rows * ceil_div(job.terms.count, kBlockTerms) * (panels + 1) * kPassCycles;
   const double packing = terms * columns * move_cycles(*plan.columns.axes, plan.columns.tensor);
   const double storing = rows * columns * move_cycles(*plan.columns.axes, kOut);
@@ -57,7 +59,8 @@ inline Blocking plan_blocks(const Job& job, i64 threads) {
     const i64 tasks = job.batch.count * plan.row_blocks() * plan.column_blocks();
     // Blocks take unequal times, so a thread idles for part of one at the end.
     const double rounds = ceil_div(tasks, threads) + (threads > 1 && tasks > 1 ? 0.15 : 0);
-    const double cycles = rounds * block_cycles(job, plan, row_density) + (tasks > 1) * kThreadCycles;
+    const double cycles =
+        rounds * block_cycles(job, plan, row_density) + (tasks > 1) * kThreadCycles;
     if (cycles < best_cycles) best = plan, best_cycles = cycles;
   };
   for (int side = 0; side < 2; side++) {
@@ -67,8 +70,8 @@ inline Blocking plan_blocks(const Job& job, i64 threads) {
       const i64 fewest = ceil_div(row_count, lookup ? kLookupRows : kPlainRows);
       for (i64 parts = fewest; parts < fewest + 2 * threads; parts += 1 + (parts - fewest) / 4)
         for (int panels = 1; panels <= kBlockPanels; panels++)
-          consider({sides[side], sides[1 - side], ceil_div(row_count, parts), panels * kPanelColumns,
-                    bool(lookup)},
+          consider({sides[side], sides[1 - side], ceil_div(row_count, parts),
+                    panels * kPanelColumns, bool(lookup)},
                    row_density);
     }
   }

@@ -40,7 +40,9 @@ MP_INLINE void round_row(const Rounding<Real>& job, const Grid<Real>& grid, cons
     const int count = least<i64>(kWidth, end - at);
     V x = gather<V>(source + at * source_step, count, [&](int i) { return i * source_step; });
     if (target_step == 1 && count == kWidth) store(target + at, round(x, at));
-    else scatter(target + at * target_step, round(x, at), count, [&](int i) { return i * target_step; });
+    else
+      scatter(target + at * target_step, round(x, at), count,
+              [&](int i) { return i * target_step; });
   }
 }
 

@@ -33,7 +33,9 @@ void run_tasks(const Pool& pool, i64 count, Task task) {
 }
 
 template <class T>
-MP_INLINE T least(T a, T b) { return a < b ? a : b; }
+MP_INLINE T least(T a, T b) {
+  return a < b ? a : b;
+}
 MP_INLINE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 
 // The offsets in one tensor of the flat indices from `first` to first + count.

@@ -38,7 +38,8 @@ struct Tile {
     if constexpr (Unit<careful>::trusts_flag) clear_inexact();
 #pragma GCC unroll 16
     for (int i = 0; i < count; i++) sum[i] = unit.enter(saved[i]);
-    if constexpr (Recipe::summation == Summation::Chunked) chunk_end = (first_term / chunk + 1) * chunk;
+    if constexpr (Recipe::summation == Summation::Chunked)
+      chunk_end = (first_term / chunk + 1) * chunk;
   }
 
   // Comes before each term, and closes the chunk that ended before it.

@@ -11,7 +11,8 @@ struct Shared {
 };
 
 template <bool careful>
-MP_INLINE State pass(const Job& job, Shared& shared, const float* a, const float* b, i64 output_index) {
+MP_INLINE State pass(const Job& job, Shared& shared, const float* a, const float* b,
+                     i64 output_index) {
   ScalarEngine<careful> engine(job);
   State sums[1] = {engine.start(output_index)};
   for (i64 first = 0; first < job.terms.count; first += kThreads) {

@@ -25,7 +25,9 @@ struct ScalarEngine {
 
   static MP_INLINE Register row_factor(float a) { return a; }
   static MP_INLINE Element column_factor(float b) { return b; }
-  MP_INLINE Accumulator start(i64 output_index) const { return State::start(job.seed, output_index); }
+  MP_INLINE Accumulator start(i64 output_index) const {
+    return State::start(job.seed, output_index);
+  }
 
   MP_INLINE void step(Accumulator& sum, Register a, Register b, i64 k) const {
     if constexpr (careful) unit.guarded_step(sum, a, b, k);
@@ -78,7 +80,9 @@ struct PairEngine {
     const float low = Pair::decode(sum), high = Pair::decode(sum >> 16);
     return job.padded && (low != low || high != high);
   }
-  MP_INLINE State result(Accumulator sum, int half) const { return {{Pair::decode(sum >> 16 * half)}}; }
+  MP_INLINE State result(Accumulator sum, int half) const {
+    return {{Pair::decode(sum >> 16 * half)}};
+  }
 };
 
 MP_INLINE void store_result(const Job& job, State sum, i64 out_offset, i64 bias_offset) {

@@ -32,6 +32,12 @@ MP_INLINE float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 MP_INLINE double fma(double a, double b, double c) { return __fma_rn(a, b, c); }
 MP_INLINE double truncate(double x) { return trunc(x); }
 MP_INLINE u64 multiply_low(u64 a, u64 b) { return u32(a) * u32(b); }
+MP_INLINE float lesser(float a, float b) { return fminf(a, b); }
+MP_INLINE double lesser(double a, double b) { return fmin(a, b); }
+MP_INLINE float greater(float a, float b) { return fmaxf(a, b); }
+MP_INLINE double greater(double a, double b) { return fmax(a, b); }
+MP_INLINE float clamp(float x, float top) { return fmaxf(fminf(x, top), -top); }
+MP_INLINE double clamp(double x, double top) { return fmax(fmin(x, top), -top); }
 MP_INLINE float max_magnitude(float x, float floor) { return fmaxf(fabsf(x), floor); }
 MP_INLINE double max_magnitude(double x, double floor) { return fmax(fabs(x), floor); }
 

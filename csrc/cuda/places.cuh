@@ -18,11 +18,13 @@ MP_INLINE Place locate_as(const Axes& axes, Index index) {
   for (int axis = axes.rank - 1; axis > 0; axis--) {
     const Index size = axes.size[axis], outer = index / size, inner = index - outer * size;
 #pragma unroll
-    for (int tensor = 0; tensor < 4; tensor++) place.at[tensor] += i64(inner) * axes.stride[tensor][axis];
+    for (int tensor = 0; tensor < 4; tensor++)
+      place.at[tensor] += i64(inner) * axes.stride[tensor][axis];
     index = outer;
   }
 #pragma unroll
-  for (int tensor = 0; tensor < 4; tensor++) place.at[tensor] += i64(index) * axes.stride[tensor][0];
+  for (int tensor = 0; tensor < 4; tensor++)
+    place.at[tensor] += i64(index) * axes.stride[tensor][0];
   return place;
 }
 

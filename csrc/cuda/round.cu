@@ -5,7 +5,8 @@ namespace mpbench {
 
 constexpr int kElementsPerThread = 4;  // loads in flight; cuda_shapes.py has the same
 
-extern "C" __global__ void __launch_bounds__(kThreads) run(const __grid_constant__ Rounding<Real> job) {
+extern "C" __global__ void __launch_bounds__(kThreads)
+    run(const __grid_constant__ Rounding<Real> job) {
   const i64 first = i64(blockIdx.x) * kThreads * kElementsPerThread + threadIdx.x;
   Place places[kElementsPerThread];
   float values[kElementsPerThread];

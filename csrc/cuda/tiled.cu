@@ -36,10 +36,13 @@ struct Strip {
 
   MP_INLINE Strip(const void* line, int thread) {
 #pragma unroll
-    for (int i = 0; i < count / run; i++) runs[i] = static_cast<const Run*>(line)[i * threads + thread];
+    for (int i = 0; i < count / run; i++)
+      runs[i] = static_cast<const Run*>(line)[i * threads + thread];
   }
   MP_INLINE Register operator[](int i) const { return runs[i / run].value[i % run]; }
-  static MP_INLINE int place(int thread, int i) { return (i / run * threads + thread) * run + i % run; }
+  static MP_INLINE int place(int thread, int i) {
+    return (i / run * threads + thread) * run + i % run;
+  }
 };
 using RowStrip = Strip<Shape::thread_rows, kDown>;
 using ColumnStrip = Strip<kThreadRegisters, kAcross>;
@@ -75,17 +78,20 @@ struct Prefetch {
 
   static MP_INLINE bool idle() { return size < kThreads && threadIdx.x >= size; }
   static MP_INLINE int term(int i) {
-    return along_terms ? threadIdx.x % Shape::terms : threadIdx.x / extent + i * (kThreads / extent);
+    return along_terms ? threadIdx.x % Shape::terms
+                       : threadIdx.x / extent + i * (kThreads / extent);
   }
   static MP_INLINE int line(int i) {
-    return along_terms ? threadIdx.x / Shape::terms + i * (kThreads / Shape::terms) : threadIdx.x % extent;
+    return along_terms ? threadIdx.x / Shape::terms + i * (kThreads / Shape::terms)
+                       : threadIdx.x % extent;
   }
 
   template <class T>
   MP_INLINE void fetch(const float* source, const Side<T, extent>& side, int first) {
     if (idle()) return;
 #pragma unroll
-    for (int i = 0; i < count; i++) values[i] = __ldg(source + side.operand[line(i)] + side.terms[first + term(i)]);
+    for (int i = 0; i < count; i++)
+      values[i] = __ldg(source + side.operand[line(i)] + side.terms[first + term(i)]);
   }
 
   template <class T, class Convert>
@@ -110,7 +116,8 @@ MP_INLINE bool pass(const Job& job, Shared& shared, int rows, int columns) {
   constexpr int count = Shape::thread_rows * kThreadRegisters;
   typename E::Accumulator sums[count];
 #pragma unroll
-  for (int i = 0; i < count; i++) sums[i] = engine.start(shared.a.out[row_of(i)] + shared.b.out[column_of(i)]);
+  for (int i = 0; i < count; i++)
+    sums[i] = engine.start(shared.a.out[row_of(i)] + shared.b.out[column_of(i)]);
 
   Prefetch<Shape::rows, Shape::a_along_terms> a_next;
   Prefetch<Shape::columns, Shape::b_along_terms> b_next;
@@ -157,7 +164,8 @@ MP_INLINE bool pass(const Job& job, Shared& shared, int rows, int columns) {
     const int row = row_of(i / kWidth), column = column_of(i / kWidth) + i % kWidth;
     if (computes && row < rows && column < columns)
       store_result(job, engine.result(sums[i / kWidth], i % kWidth),
-                   shared.a.out[row] + shared.b.out[column], shared.a.bias[row] + shared.b.bias[column]);
+                   shared.a.out[row] + shared.b.out[column],
+                   shared.a.bias[row] + shared.b.bias[column]);
   }
   return true;
 }

@@ -118,7 +118,7 @@ def _parse_part(part: str) -> tuple[FloatFormat, dict[str, Any]]:
             raise InputError(f"{seen[kind]!r} and {option!r} both set the {kind}; keep one")
         seen[kind] = option
         fields |= settings
-    order = {key: fields.pop(key) for key in ("chunk", "kahan") if key in fields}
+    order: dict[str, Any] = {key: fields.pop(key) for key in ("chunk", "kahan") if key in fields}
     return replace(base, **fields), order
 
 

@@ -5,7 +5,7 @@ import platform
 import shlex
 import shutil
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -51,6 +51,12 @@ class Compiler:
                 return name
         return "SSE2"
 
+    @property
+    def interleaving(self) -> "Compiler":
+        """For long steps. GCC would finish each vector's before it starts the next, and stall."""
+        flags = () if "__clang__" in self.macros else ("-fschedule-insns", "-fsched-pressure")
+        return replace(self, command=(*self.command, *flags))
+
     def build(self, source: str) -> Path:
         """The shared library made from `source`."""
         ingredients = [source, self.macros, *self.command, *FLAGS]
@@ -61,9 +67,8 @@ class Compiler:
         # Through a link, so that no path of the user's reaches the shell.
         (folder / "csrc").symlink_to(shipped("csrc"))
         command = shlex.join([*self.command, *FLAGS, "-Icsrc"]).replace("$", "$$")
-        (folder / "build.ninja").write_text(
-            f"rule compile\n  command = {command} $in -o $out\nbuild kernel.so: compile kernel.cpp\n"
-        )
+        rule = f"rule compile\n  command = {command} $in -o $out\n"
+        (folder / "build.ninja").write_text(f"{rule}build kernel.so: compile kernel.cpp\n")
         done = _run([os.path.join(ninja.BIN_DIR, "ninja"), "-C", str(folder)])
         if done.returncode:
             lines = done.stdout.strip().splitlines()

@@ -203,7 +203,7 @@ def backward(
     wanted: Sequence[bool],
     settings: Sequence[int],
 ) -> list[Tensor]:
-    """The gradients of those of x, weight and bias that are `wanted`. `ran` was the forward pass."""
+    """The `wanted` ones of the gradients of x, weight and bias. `ran` was the forward pass."""
     conv = describe(x, weight, settings)
     g, inputs = run.operand(gradient, OUTPUT), ran.operand(x, INPUT)
     weights = ran.operand(weight, WEIGHT)

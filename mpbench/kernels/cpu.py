@@ -9,6 +9,7 @@ import torch
 
 from mpbench.kernels.cache import translation_unit
 from mpbench.kernels.compiler import host_compiler
+from mpbench.kernels.layout import DOUBLE
 from mpbench.kernels.recipe import Recipe
 
 
@@ -29,7 +30,8 @@ class CpuBackend:
     def _run(self, entry: str, recipe: Recipe, job: ctypes.Structure) -> None:
         key = entry, recipe.prelude
         if key not in self._kernels:
-            kernel = ctypes.CDLL(str(host_compiler().build(translation_unit(*key)))).run
+            compiler = host_compiler().interleaving if recipe.lane is DOUBLE else host_compiler()
+            kernel = ctypes.CDLL(str(compiler.build(translation_unit(*key)))).run
             kernel.restype = ctypes.c_bool
             self._kernels[key] = kernel
         pool = Pool(_parallel_for(), torch.get_num_threads())

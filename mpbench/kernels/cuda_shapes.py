@@ -122,7 +122,7 @@ def _pair(recipe: Recipe, arch: int) -> str | None:
 
 
 def _spacing(axes: Axes, tensor: int) -> float:
-    """How far apart in memory neighbouring indices lie, with a short last axis counting as worse."""
+    """How far apart in memory neighbouring indices lie. A short last axis counts as worse."""
     size = axes.size[axes.rank - 1]
     return float(abs(axes.stride[tensor][axes.rank - 1]) + _WARP / size) if size > 1 else 1e18
 

@@ -58,7 +58,7 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 @dataclass(frozen=True, eq=False)
 class Loops:
-    """out[batch, row, column] = the sum over terms of a[batch, row, term] b[batch, column, term]."""
+    """out[batch, row, column] = sum over terms of a[batch, row, term] b[batch, column, term]."""
 
     out_shape: tuple[int, ...]
     batch: Axes

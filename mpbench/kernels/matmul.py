@@ -47,7 +47,7 @@ def backward(
     bias: Tensor | None,
     wanted: Sequence[bool],
 ) -> list[Tensor]:
-    """The gradients of those of x, weight and bias that are `wanted`. `ran` was the forward pass."""
+    """The `wanted` ones of the gradients of x, weight and bias. `ran` was the forward pass."""
     g, a, b = run.operand(gradient, OUTPUT), ran.operand(x, INPUT), ran.operand(weight, WEIGHT)
     if run.on_pytorch:
         with strict_float32(x.device):
@@ -74,7 +74,7 @@ def _view(names: str, operand: Operand) -> _View:
 def _loops(
     a: _View, b: _View, out_names: str, out_shape: tuple[int, ...], bias: _View = _ABSENT
 ) -> Loops:
-    """An axis that the output lacks is summed over, so a broadcast operand's gradient is one sum."""
+    """An axis that the output lacks is summed, so a broadcast operand's gradient is one sum."""
     views = (a, b, (out_names, out_shape, contiguous_strides(out_shape)), bias)
     batch_axes = range(-max(len(shape) for _, shape, _ in views), -2)
     groups: dict[str, list[Axis]] = {"batch": [], "rows": [], "columns": [], "terms": []}
@@ -84,7 +84,8 @@ def _loops(
         size = next((size for size, _ in found if size != 1), 1)
         group = "terms" if not in_out else "rows" if not in_b else "batch" if in_a else "columns"
         groups[group].append(Axis(size, *(stride for _, stride in found)))
-    return Loops(tuple(out_shape), *map(pack_axes, groups.values()))
+    batch, rows, columns, terms = map(pack_axes, groups.values())
+    return Loops(tuple(out_shape), batch, rows, columns, terms)
 
 
 def _find_axis(view: _View, name: int | str) -> tuple[int, int]:

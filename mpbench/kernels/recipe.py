@@ -201,6 +201,10 @@ def _float32_is_enough(arithmetic: Arithmetic) -> bool:
     scale = _careful_scale(arithmetic, FLOAT)
     if scale and FLOAT32 in arithmetic.stages:
         return False
+    # A factor is multiplied by 2^s on its own, before it meets the other.
+    highest = max(arithmetic.a.max_exponent, arithmetic.b.max_exponent) + scale
+    if product in emulated and highest + _spare_bits(product, FLOAT) > FLOAT.max_exponent:
+        return False
     # Nothing may lose bits to float32's underflow at the working scale.
     steps = [part.step_exponent for part in (arithmetic.a, arithmetic.b, *emulated)]
     if product is None and total in emulated:
@@ -222,13 +226,14 @@ def _pair_type(arithmetic: Arithmetic) -> str | None:
 
 
 def _style(stage: FloatFormat, lane: Lane, on_grid: bool) -> str:
-    keeps_direction = stage.rounding in (*_NEAREST, Rounding.STOCHASTIC)
+    uniform = stage.rounding in (*_NEAREST, Rounding.STOCHASTIC) and not stage.saturates
+    overflow = "Infinite" if math.isinf(stage.overflow) else "NotANumber"
     arguments = [
         int(_is_native(stage, lane)),
         f"Mode::{_MODES[stage.rounding]}",
         f"Underflow::{_UNDERFLOWS[stage.underflow]}",
         int(on_grid and stage.underflow is not Underflow.NO_SUBNORMALS),
-        int(keeps_direction and math.isinf(stage.overflow)),
+        f"Overflow::{overflow if uniform else 'Mixed'}",
     ]
     return f"Style<{', '.join(map(str, arguments))}>"
 
@@ -237,7 +242,7 @@ def _grid(stage: FloatFormat, lane: Lane, scale: int, quick: bool = False) -> ct
     shift = _spare_bits(stage, lane) if stage.rounding is Rounding.EVEN else -stage.man
 
     def scaled(exponent: int) -> float:
-        # Some constants leave the lane's range in the quick pass, which then gives up or omits them.
+        # Some constants leave the lane's range in the quick pass, which gives up or omits them.
         return math.ldexp(1, exponent + scale) if exponent + scale < 1024 else math.inf
 
     to_top = min(lane.max_exponent - stage.max_exponent - scale + quick, lane.max_exponent)

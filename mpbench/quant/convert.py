@@ -57,7 +57,7 @@ def _route(
 def _find_ends(
     rules: Rules, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> None:
-    """Layers need not run in the order of their definition, so the first input is tried on a copy."""
+    """Layers need not run in the order of their definition, so a copy tries the first input."""
     multiplying: list[str] = []
     trial = _copy(model).eval()
     _route(trial, Rules.parse("fp32", None, None), [], multiplying)

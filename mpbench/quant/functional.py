@@ -113,9 +113,8 @@ def convolve(
     settings = [groups]
     for i in range(axes):
         if not 0 <= reaches[i] < x.shape[2 + i] + sum(pads[i]):
-            raise InputError(
-                f"a kernel of {tuple(weight.shape[2:])} does not fit an input of {tuple(x.shape[2:])}"
-            )
+            kernel, pixels = tuple(weight.shape[2:]), tuple(x.shape[2:])
+            raise InputError(f"a kernel of {kernel} does not fit an input of {pixels}")
         settings += [strides[i], *pads[i], dilations[i]]
     return conv_op(x, weight, bias, *precision.arguments(), settings)
 

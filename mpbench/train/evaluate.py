@@ -22,7 +22,7 @@ class Evaluation:
 
 
 def score(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Each sample's prediction, and whether its label is in the top five. Ties go to lower classes."""
+    """Each prediction, and whether the label is in the top five. Ties go to lower classes."""
     finite = logits.isfinite().all(1)
     best = logits.argsort(dim=1, descending=True, stable=True)[:, :5]
     return best[:, 0].where(finite, NO_PREDICTION), (best == labels[:, None]).any(1) & finite

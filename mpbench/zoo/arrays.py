@@ -120,10 +120,10 @@ def _cifar_batch(path: Path, classes: int) -> tuple[NDArray[np.uint8], NDArray[n
             batch = _ArrayUnpickler(file, encoding="latin1").load()
         batch = {k.decode() if isinstance(k, bytes) else k: v for k, v in dict(batch).items()}
         pixels, labels = batch["data"], batch["labels" if classes == 10 else "fine_labels"]
-    labels = np.asarray(labels, np.int64)
-    if not 0 <= labels.min() <= labels.max() < classes:
+    numbers = np.asarray(labels, np.int64)
+    if not 0 <= numbers.min() <= numbers.max() < classes:
         raise ValueError(f"labels outside 0 to {classes - 1}")
-    return np.asarray(pixels, np.uint8).reshape(len(labels), *_CIFAR_SHAPE), labels
+    return np.asarray(pixels, np.uint8).reshape(len(numbers), *_CIFAR_SHAPE), numbers
 
 
 class _ArrayUnpickler(pickle.Unpickler):
