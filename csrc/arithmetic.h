@@ -79,14 +79,28 @@ MP_INLINE V canonical(V x) {
   return x != x ? splat_bits<V>(Encoding<V>::nan) : x;
 }
 
-// a + b rounded to odd: rounding that again, to at least two bits fewer, equals rounding once.
+// An exact result rounded to odd, from its nearest lane value and the sign of what that lacks.
+// Rounding it again, to at least two bits fewer, equals rounding once. A NaN error counts as none.
+template <class V>
+MP_INLINE V to_odd(V nearest, V error) {
+  V outward = from_bits(bits_of(error) ^ (bits_of(nearest) & Encoding<V>::sign));
+  Bits<V> too_far = mask_of(outward < V{}), too_short = mask_of(outward > V{});
+  return from_bits((bits_of(nearest) + too_far) | ((too_far | too_short) & 1));
+}
+
 template <class V>
 MP_INLINE V add_to_odd(V a, V b) {
   V sum = a + b, b_part = sum - a;
-  V error = (a - (sum - b_part)) + (b - b_part);  // TwoSum; NaN, and ignored, if sum is not finite
-  V outward = from_bits(bits_of(error) ^ (bits_of(sum) & Encoding<V>::sign));
-  Bits<V> too_far = mask_of(outward < V{}), too_short = mask_of(outward > V{});
-  return from_bits((bits_of(sum) + too_far) | ((too_far | too_short) & 1));
+  return to_odd(sum, (a - (sum - b_part)) + (b - b_part));  // TwoSum
+}
+
+// The value that a rounding pass rounds. Two operands are float32 values in float64 lanes.
+template <Operation operation, class V>
+MP_INLINE V operate(V a, V b) {
+  if constexpr (operation == Operation::Add) return add_to_odd(a, b);
+  else if constexpr (operation == Operation::Multiply) return a * b;
+  else if constexpr (operation == Operation::Divide) return to_odd(a / b, fma(-(a / b), b, a) * b);
+  else return a;
 }
 
 // The SplitMix64 output for one counter.

@@ -17,7 +17,7 @@ constexpr int kMaxRank = 8;
 
 // The tensors that an axis steps through, in a contraction and in a rounding pass.
 enum { kA, kB, kOut, kBias };
-enum { kSource, kTarget, kLogical };
+enum { kSource, kTarget, kOther, kLogical };
 
 // Several tensor axes seen as one flat index, slowest first.
 struct Axes {
@@ -66,10 +66,14 @@ struct Contraction {
   MacConstants<Real> quick, careful;
 };
 
+// target = source, or source with other, rounded once. The source is float32 unless Narrow.
+enum class Operation { Round, Narrow, Add, Multiply, Divide };
+
 template <class Real>
 struct Rounding {
-  const float* source;
+  const void* source;
   float* target;
+  const float* other;
   u64 seed;
   i64 keep_zero_sign;
   Axes axes;

@@ -4,14 +4,24 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from mpbench.deploy.fold import fold_batch_norm
+    from mpbench.formats.numbers import FloatingPoint
+    from mpbench.quant.audit import audit
     from mpbench.quant.convert import convert
     from mpbench.quant.functional import matmul, quantize
 
 __version__ = "0.1.0"
-__all__ = ["convert", "matmul", "quantize"]
+__all__ = ["FloatingPoint", "audit", "convert", "fold_batch_norm", "matmul", "quantize"]
 
 # Loaded at first use, so that `mpbench --help` does not wait for torch.
-_HOMES = {"convert": "quant.convert", "matmul": "quant.functional", "quantize": "quant.functional"}
+_HOMES = {
+    "FloatingPoint": "formats.numbers",
+    "audit": "quant.audit",
+    "convert": "quant.convert",
+    "fold_batch_norm": "deploy.fold",
+    "matmul": "quant.functional",
+    "quantize": "quant.functional",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -12,6 +12,10 @@ class InputError(MpbenchError, ValueError):
     """A bad spec, name, rule, config, file or device."""
 
 
+class DamagedFileError(InputError):
+    """A file that is missing or cannot be read. If mpbench wrote it, it can be made again."""
+
+
 class KernelError(MpbenchError, RuntimeError):
     """A kernel could not be built or launched, or failed its self-check."""
 
@@ -20,9 +24,9 @@ class UnsupportedProductError(MpbenchError, NotImplementedError):
     """A converted model multiplied in a way that cannot be simulated."""
 
 
-def nearest(word: str, choices: Iterable[str]) -> str:
+def nearest(word: str, choices: Iterable[str], cutoff: float = 0) -> str:
     """A clause for an error message, naming the choice that is closest to `word`."""
-    matches = get_close_matches(word[:200], list(choices), n=1, cutoff=0)
+    matches = get_close_matches(word[:200], list(choices), n=1, cutoff=cutoff)
     return f"; did you mean {matches[0]!r}?" if matches else ""
 
 

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from mpbench.errors import InputError
+
 PACKAGE = Path(__file__).resolve().parent
 
 
@@ -39,3 +41,8 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as private:
         private.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def check_version(path: Path, found: int, newest: int) -> None:
+    if found > newest:
+        raise InputError(f"{path} has format version {found}; upgrade mpbench to read it")

@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,7 @@ def main() -> None:
     data = read_arrays(parser.parse_args().folder)
     if data is None or data.train is None:
         raise SystemExit("that folder does not hold the four IDX files")
-    arrays = {}
+    arrays: dict[str, Any] = {}
     for name, split in (("train", data.train), ("test", data.test)):
         firsts = [np.flatnonzero(split.labels == label)[: PER_CLASS[name]] for label in range(10)]
         chosen = split.subset(np.sort(np.concatenate(firsts)))

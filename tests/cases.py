@@ -7,7 +7,9 @@ import oracle
 import torch
 
 from mpbench.formats import parse_spec
-from mpbench.quant.functional import Precision, convolve, product
+from mpbench.quant.einsum import einsum
+from mpbench.quant.functional import convolve, convolve_transposed, product
+from mpbench.quant.precision import Precision
 
 # Every option, and each side of every condition in kernels/recipe.py.
 SPECS = """
@@ -93,6 +95,46 @@ class Conv:
         return oracle.conv(layer, self.stride, before, self.dilation, self.groups)
 
 
+@dataclass(frozen=True)
+class Transposed:
+    x: tuple
+    weight: tuple
+    stride: tuple = (1, 1)
+    padding: tuple = (0, 0)
+    output_padding: tuple = (0, 0)
+    dilation: tuple = (1, 1)
+    groups: int = 1
+    bias: bool = True
+
+    @property
+    def channels(self):
+        return self.weight[1] * self.groups
+
+    def run(self, precision, x, weight, bias):
+        settings = self.stride, self.padding, self.output_padding, self.groups, self.dilation
+        return convolve_transposed(precision, x, weight, bias, *settings)
+
+    def expect(self, layer):
+        return oracle.transposed(layer, self.stride, self.padding, self.dilation, self.groups)
+
+
+@dataclass(frozen=True)
+class Einsum:
+    """The operands have every label, in order, and the last `summed` of them are summed."""
+
+    x: tuple
+    weight: tuple
+    summed: int
+    bias = False
+
+    def run(self, precision, x, weight, bias):
+        labels = "abcdef"[: len(self.x)]
+        return einsum(precision, f"{labels},{labels}->{labels[: -self.summed or None]}", x, weight)
+
+    def expect(self, layer):
+        return oracle.einsum(layer)
+
+
 SMALL_PRODUCT = Product((5, 13), (9, 13))
 SMALL_CONV = Conv((2, 2, 4, 5), (3, 2, 3, 2), stride=(2, 1), padding=(1, 1))
 DEPTHWISE = Conv((1, 17, 4, 3), (17, 1, 3, 3), padding=(1, 1), groups=17)
@@ -117,18 +159,24 @@ AWKWARD = [
     Conv((3, 2, 3, 3), (2, 2, 3, 3)),
     Conv((2, 3, 9), (4, 3, 3), stride=(2,), padding=(1,), dilation=(2,)),
     Conv((1, 2, 3, 4, 3), (2, 2, 2, 3, 2), (1, 2, 1), (1, 1, 0), (1, 1, 1)),
+    Transposed((2, 4, 3, 2), (4, 3, 3, 2), (2, 3), (1, 0), (1, 2), groups=2),
+    Transposed((1, 17, 2, 3), (17, 1, 2, 2), (2, 1), (0, 2), (0, 1), (1, 3), groups=17),
+    Transposed((2, 2, 5), (2, 3, 4), (2,), (4,), (0,), (1,), bias=False),
+    Transposed((1, 2, 2, 2, 2), (2, 2, 2, 1, 3), (2, 1, 1), (0, 0, 1), (0, 0, 0), (1, 1, 1)),
+    Einsum((2, 3, 1, 4, 2), (2, 1, 5, 4, 1), summed=2),
+    Einsum((3, 1), (3, 4), summed=0),
 ]
 
 
-def compute(shape, spec, flavour="normal", backward=None, device="cpu", seed=0):
+def compute(shape, spec, flavour="normal", backward=None, device="cpu", seed=0, like=None):
     """A layer's operands and incoming gradient, then its output and gradients."""
     generator = torch.Generator().manual_seed(seed)
-    x, weight = (data(size, spec, flavour, generator) for size in (shape.x, shape.weight))
-    bias = data((shape.channels,), spec, flavour, generator) if shape.bias else None
+    x, weight = (data(size, like or spec, flavour, generator) for size in (shape.x, shape.weight))
+    bias = data((shape.channels,), like or spec, flavour, generator) if shape.bias else None
     leaves = [None if t is None else t.to(device).requires_grad_() for t in (x, weight, bias)]
     torch.manual_seed(seed)
     out = shape.run(Precision.parse(spec, backward), *leaves)
-    gradient = data(out.shape, backward or spec, flavour, generator)
+    gradient = data(out.shape, backward or like or spec, flavour, generator)
     out.backward(gradient.to(device))
     found = [out, *(leaf.grad for leaf in leaves if leaf is not None)]
     return (x, weight, bias, gradient), [tensor.detach().cpu() for tensor in found]

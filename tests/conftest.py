@@ -1,7 +1,17 @@
+import csv
+import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+
+from mpbench.cli import main
+from mpbench.zoo.arrays import read_subset
+
+# Each worker has about one core, and OpenMP's threads would spin against the others.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
 
 SHARED_IMAGES = Path(__file__).parents[2] / "shared" / "data" / "imagenet-250"
 
@@ -19,3 +29,40 @@ def device(request):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs the command in this process and in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "80")
+
+    def run(*arguments, status=0):
+        with pytest.raises(SystemExit) as ended:
+            main(list(map(str, arguments)))
+        printed = capsys.readouterr()
+        assert ended.value.code == status, printed.err + printed.out
+        return printed
+
+    return run
+
+
+@pytest.fixture
+def results(tmp_path):
+    def read(folder="mpbench-runs/default"):
+        with (tmp_path / folder / "results.csv").open(newline="", encoding="utf-8") as file:
+            return list(csv.DictReader(file))
+
+    return read
+
+
+@pytest.fixture(scope="session")
+def small_data(tmp_path_factory):
+    """320 training and 100 test images of Fashion-MNIST, as IDX files."""
+    folder, data = tmp_path_factory.mktemp("small"), read_subset()
+    for prefix, split in (("train", data.train.sample(320, 0)), ("t10k", data.test.sample(100, 0))):
+        for kind, array in (("images", split.images[:, 0]), ("labels", split.labels)):
+            header = np.array([0x800 + array.ndim, *array.shape], ">u4").tobytes()
+            path = folder / f"{prefix}-{kind}-idx{array.ndim}-ubyte"
+            path.write_bytes(header + array.astype(np.uint8).tobytes())
+    return folder

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from mpbench.kernels.cache import translation_unit
 from mpbench.kernels.compiler import Compiler
 
-# Reads a job and the memory that its leading pointers refer to, runs it, and writes the memory back.
+# Reads a job and the memory behind its leading pointers, runs it, and writes the memory back.
 HOST = r"""
 #include <dlfcn.h>
 #include <stdio.h>
@@ -61,7 +61,7 @@ class QemuBackend(ExitStack):
         self.process = self.enter_context(subprocess.Popen(command, **pipes))
 
     def round(self, recipe, job, device):
-        self.run("cpu/round.cpp", recipe, job, [job.source, job.target], [job.axes])
+        self.run("cpu/round.cpp", recipe, job, [job.source, job.target, job.other], [job.axes])
 
     def contract(self, recipe, job, device):
         axes = [job.batch, job.rows, job.columns, job.terms]

@@ -175,8 +175,24 @@ def linear(layer):
     return layer.results(output, input_gradient, weight_gradient, lambda n: g[..., n].flatten(), -1)
 
 
-def conv(layer, stride, before, dilation, groups):
+def einsum(layer):
+    """x and w have one rank and broadcast. The output has their first axes."""
     x, w, g = layer.x, layer.w, layer.g
+    every = list(np.ndindex(*np.broadcast_shapes(x.shape, w.shape)))
+
+    def place(tensor, index):
+        return tuple(i % n for i, n in zip(index, tensor.shape, strict=False))
+
+    def terms(result, a, b):
+        return lambda *at: [
+            (a[place(a, i)], b[place(b, i)]) for i in every if place(result, i) == at
+        ]
+
+    return layer.results(terms(g, x, w), terms(x, g, w), terms(w, g, x), None, 0)
+
+
+def window_terms(x, w, g, stride, before, dilation, groups):
+    """Those of a convolution from x to g: of its output, input gradient and weight gradient."""
     ins, outs = w.shape[1], w.shape[0] // groups
     taps = list(np.ndindex(*w.shape[2:]))
     geometry = list(zip(stride, before, dilation, strict=True))
@@ -210,7 +226,17 @@ def conv(layer, stride, before, dilation, groups):
             for n, pixel in itertools.product(range(len(x)), np.ndindex(*g.shape[2:]))
         ]
 
-    return layer.results(output, input_gradient, weight_gradient, lambda o: g[:, o].flatten(), 1)
+    return output, input_gradient, weight_gradient
+
+
+def conv(layer, *settings):
+    terms = window_terms(layer.x, layer.w, layer.g, *settings)
+    return layer.results(*terms, lambda o: layer.g[:, o].flatten(), 1)
+
+
+def transposed(layer, *settings):
+    back, forth, of_weight = window_terms(layer.g, layer.w, layer.x, *settings)
+    return layer.results(forth, back, of_weight, lambda o: layer.g[:, o].flatten(), 1)
 
 
 def assert_same_bits(found, expected):

@@ -3,13 +3,15 @@
 import math
 
 import cases
+import oracle
 import pytest
 import torch
 from oracle import assert_same_bits
 
 import mpbench
 from mpbench.errors import InputError
-from mpbench.quant.functional import Precision, convolve, linear
+from mpbench.quant.functional import convolve, linear
+from mpbench.quant.precision import Precision
 
 
 @pytest.mark.parametrize("spec", cases.SPECS)
@@ -57,6 +59,25 @@ def test_backward_spec_meets_operands_as_the_forward_pass_rounded_them(spec, bac
 def test_known_traps(spec, a, b, expected, device):
     a, b = (torch.tensor(v, dtype=torch.float32, device=device) for v in (a, b))
     assert_same_bits(mpbench.matmul(a, b, spec), torch.tensor(float(expected)))
+
+
+@pytest.mark.parametrize("shape", [cases.SMALL_PRODUCT, cases.SMALL_CONV], ids=repr)
+@pytest.mark.parametrize("spec", ["e4m3", "e4m3/fp16"])
+def test_each_tensor_may_have_a_format_of_its_own(spec, shape, device):
+    roles = {"input": "e5m2", "weight": "e3m4", "bias": "e8m12", "gradient": "e6m3"}
+    inputs, found = cases.compute(shape, {"spec": spec, **roles}, device=device, like=spec)
+    rounded = [mpbench.quantize(t.detach(), f) for t, f in zip(inputs, roles.values(), strict=True)]
+    wide = "e8m23/e4m3/e4m3" if spec == "e4m3" else "e8m23/fp16"
+    cases.assert_all_same(found, shape.expect(oracle.Layer(wide, None, 0, *rounded)))
+
+
+@pytest.mark.parametrize("held", ["e4m2", "e4m3fn", "bf16", "e6m10", "e8m12"])
+def test_float32_operands_that_hold_a_narrower_format(held):
+    for flavour in ("normal", "tiny", "special"):
+        generator = torch.Generator().manual_seed(0)
+        a, b = (mpbench.quantize(cases.data((9, 9), held, flavour, generator), held) for _ in "ab")
+        expected = mpbench.matmul(a, b, f"{held}/e4m2/e4m2")
+        assert_same_bits(mpbench.matmul(a, b, "e8m23/e4m2/e4m2"), expected)
 
 
 def test_each_output_has_its_own_compensation(device):
@@ -130,6 +151,7 @@ def test_matmul_broadcasts_and_differentiates_like_torch(a, b, spec):
     assert all(map(torch.equal, *gradients))
 
 
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("shape", [cases.SMALL_PRODUCT, cases.SMALL_CONV, cases.AWKWARD[12]])
 def test_fp32_sums_are_pytorchs_kernel_on_rounded_operands(shape, device):
     inputs, found = cases.compute(shape, "e4m2/fp32", device=device)
@@ -209,10 +231,16 @@ def test_a_second_derivative_is_refused():
 @pytest.mark.parametrize("spec", ["e4m2", "e4m2/fp32"])
 def test_operations_pass_opcheck(spec):
     x, weight, bias = (torch.randn(s, requires_grad=True) for s in ((2, 3, 4), (5, 3, 4), (5,)))
+    flipped = torch.randn(3, 5, 2, requires_grad=True)
     ops, specs = torch.ops.mpbench, (spec, spec, None)
     reports = [
         torch.library.opcheck(ops.round.default, (x, "e4m2", None)),
         torch.library.opcheck(ops.conv.default, (x, weight, bias, *specs, [1, 1, 1, 1, 1])),
         torch.library.opcheck(ops.linear.default, (x, x[0].detach(), None, *specs)),
+        torch.library.opcheck(ops.einsum.default, (x, x[:1].detach(), None, *specs, [2])),
+        torch.library.opcheck(
+            ops.conv_transpose.default, (x, flipped, bias, *specs, [1, 2, 1, 1, 1])
+        ),
+        torch.library.opcheck(ops.combine.default, ("Add", x.detach(), x.detach(), "e4m2", None)),
     ]
     assert all(set(report.values()) == {"SUCCESS"} for report in reports)

@@ -9,12 +9,13 @@ import pytest
 import torch
 from emulation import EmulatedBackend, EmulatedCard, force_kernel
 from oracle import assert_same_bits
+from torch import nn
 
 import mpbench
 from mpbench.errors import KernelError
 from mpbench.kernels.compiler import host_compiler
 from mpbench.kernels.cuda import CudaBackend
-from mpbench.kernels.launch import using_backend
+from mpbench.kernels.launch import BACKENDS, using_backend
 
 # Several blocks of every tile each way, and more terms than one offset table holds.
 SPANNING = [
@@ -75,6 +76,18 @@ def test_rounding_a_view_under_emulation(spec):
     torch.manual_seed(1)
     with using_backend("cpu", backend_for("cpu")):
         assert_same_bits(mpbench.quantize(x, spec), expected)
+
+
+@pytest.mark.parametrize("spec", ["e4m2", "bf16:sr"])
+def test_other_operators_under_emulation(spec):
+    model = mpbench.convert(nn.Sequential(nn.LayerNorm(7), nn.Softmax(-1)), spec, ops="all")
+    x, runs = torch.randn(3, 7, requires_grad=True), []
+    for backend in (BACKENDS["cpu"], backend_for("cpu")):
+        torch.manual_seed(1)
+        with using_backend("cpu", backend):
+            out = model(x)
+            runs.append([out, *torch.autograd.grad(out, x, x.detach())])
+    cases.assert_all_same(*runs)
 
 
 def test_a_kernel_that_fails_its_self_check_is_never_used():

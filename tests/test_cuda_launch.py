@@ -22,7 +22,7 @@ from mpbench.kernels import cuda_shapes, nvrtc
 from mpbench.kernels.compiler import host_compiler
 from mpbench.kernels.conv import describe
 from mpbench.kernels.cuda import Gpu
-from mpbench.kernels.recipe import recipe_for, rounding_recipe
+from mpbench.kernels.recipe import Operation, recipe_for, rounding_recipe
 
 pytest.importorskip("cuda.bindings.nvrtc")
 
@@ -32,7 +32,10 @@ ARCHS = [75, 80, 86, 89, 90, 100]
 def sources(text, arch, tile_numbers):
     recipe = recipe_for(text)
     tiles = [cuda_shapes.tiles_for(recipe, arch)[number] for number in tile_numbers]
-    yield cuda_shapes.rounding_kernel(rounding_recipe(parse_spec(text).operands)).source
+    for operation in (Operation.ROUND, list(Operation)[1 + ARCHS.index(arch) % 4]):
+        yield cuda_shapes.rounding_kernel(
+            rounding_recipe(parse_spec(text).operands, operation)
+        ).source
     yield cuda_shapes.direct_kernel(recipe).source
     for tile in tiles:
         yield cuda_shapes.tiled_kernel(recipe, arch, tile, (True, False)).source

@@ -126,6 +126,7 @@ MP_INLINE bool any(Words mask) {
 #endif
 
 MP_INLINE Floats widen(Floats x) { return x; }
+MP_INLINE Doubles widen(Doubles x) { return x; }
 MP_INLINE bool any(LongWords mask) { return any((Words)mask); }
 
 // What a NaN gives does not matter in these. GCC would make a comparison and a blend of each.
@@ -173,10 +174,15 @@ MP_INLINE V max_magnitude(V x, V floor) {
 }
 #endif
 
-// Tensors hold float32, whatever the lanes hold.
+// A vector's worth of a tensor's elements, which may be narrower than the lanes.
 template <class V>
-MP_INLINE V load(const float* source) {
-  typename Lane<V>::Stored stored;
+typename Lane<V>::Stored stored_as(const float*);
+template <class V>
+V stored_as(const double*);
+
+template <class V, class T>
+MP_INLINE V load(const T* source) {
+  decltype(stored_as<V>(source)) stored;
   std::memcpy(&stored, source, sizeof stored);
   return widen(stored);
 }
@@ -193,9 +199,9 @@ MP_INLINE void store(float* target, V x) {
 }
 
 // Lane i comes from source[offset(i)]. Lanes from `count` on are zero.
-template <class V, class Offset>
-MP_INLINE V gather(const float* source, int count, Offset offset) {
-  typename Lane<V>::Stored stored{};
+template <class V, class T, class Offset>
+MP_INLINE V gather(const T* source, int count, Offset offset) {
+  decltype(stored_as<V>(source)) stored{};
   if (count == kLanes<V>) {
 #pragma GCC unroll 16
     for (int i = 0; i < kLanes<V>; i++) stored[i] = source[offset(i)];

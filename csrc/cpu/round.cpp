@@ -1,4 +1,5 @@
-// Rounds a strided tensor into another. The generated prelude defines Real and ElementStyle.
+// Rounds strided tensors into another. The generated prelude defines Real, Source, ElementStyle
+// and kOperation.
 #include <initializer_list>
 
 #include "tasks.h"
@@ -10,20 +11,29 @@ using V = VectorOf<Real>;
 constexpr int kWidth = kLanes<V>;
 constexpr i64 kTaskElements = 1 << 15;
 constexpr i64 kRowsAtOnce = 128;
+constexpr bool kHasOther = kOperation > Operation::Narrow;
 
 // Rounds elements `begin` to `end` of one row, which runs along the last axis.
 template <bool keep_zero_sign>
-MP_INLINE void round_row(const Rounding<Real>& job, const Grid<Real>& grid, const float* source,
-                         float* target, i64 logical, i64 begin, i64 end) {
+MP_INLINE void round_row(const Rounding<Real>& job, const Grid<Real>& grid, const Source* source,
+                         float* target, const float* other, i64 logical, i64 begin, i64 end) {
   const int last = job.axes.rank - 1;
   const i64 source_step = job.axes.stride[kSource][last];
   const i64 target_step = job.axes.stride[kTarget][last];
+  const i64 other_step = job.axes.stride[kOther][last];
   const i64 logical_step = job.axes.stride[kLogical][last];
   const u64 seed = job.seed;
   Bits<V> lane_index{};
   if constexpr (ElementStyle::mode == Mode::Stochastic)
     for (int i = 0; i < kWidth; i++) lane_index[i] = logical + i * logical_step;
-  auto round = [&](V x, i64 at) __attribute__((always_inline)) {
+  auto round = [&](V x, i64 at, int count) __attribute__((always_inline)) {
+    if constexpr (kHasOther) {
+      const float* from = other + at * other_step;
+      V y = splat<V>(*from);
+      if (other_step == 1 && count == kWidth) y = load<V>(from);
+      else if (other_step) y = gather<V>(from, count, [&](int i) { return i * other_step; });
+      x = operate<kOperation>(x, y);
+    }
     Bits<V> index = lane_index + Lane<V>::Word(at * logical_step);
     return round_element<ElementStyle>(grid, x, seed, index, keep_zero_sign);
   };
@@ -32,17 +42,16 @@ MP_INLINE void round_row(const Rounding<Real>& job, const Grid<Real>& grid, cons
     // The last vector overlaps the one before it.
     const i64 final = end - kWidth;
     for (i64 at = begin; at < final; at += kWidth)
-      store(target + at, round(load<V>(source + at), at));
-    store(target + final, round(load<V>(source + final), final));
+      store(target + at, round(load<V>(source + at), at, kWidth));
+    store(target + final, round(load<V>(source + final), final, kWidth));
     return;
   }
   for (i64 at = begin; at < end; at += kWidth) {
     const int count = least<i64>(kWidth, end - at);
     V x = gather<V>(source + at * source_step, count, [&](int i) { return i * source_step; });
-    if (target_step == 1 && count == kWidth) store(target + at, round(x, at));
-    else
-      scatter(target + at * target_step, round(x, at), count,
-              [&](int i) { return i * target_step; });
+    x = round(x, at, count);
+    if (target_step == 1 && count == kWidth) store(target + at, x);
+    else scatter(target + at * target_step, x, count, [&](int i) { return i * target_step; });
   }
 }
 
@@ -51,16 +60,18 @@ __attribute__((noinline)) void round_span(const Rounding<Real>& job, const Axes&
                                           i64 end) {
   const Grid<Real> grid = job.grid;
   const i64 length = job.axes.size[job.axes.rank - 1], end_row = ceil_div(end, length);
-  i64 offsets[3][kRowsAtOnce];
+  const auto* source = static_cast<const Source*>(job.source);
+  i64 offsets[4][kRowsAtOnce];
   for (i64 first = begin / length; first < end_row; first += kRowsAtOnce) {
     const i64 count = least(kRowsAtOnce, end_row - first);
-    for (int tensor : {kSource, kTarget, kLogical})
+    for (int tensor : {kSource, kTarget, kOther, kLogical})
       list_offsets(rows, tensor, first, count, offsets[tensor]);
     for (i64 i = 0; i < count; i++) {
       const i64 start = (first + i) * length;
-      round_row<keep_zero_sign>(job, grid, job.source + offsets[kSource][i],
-                                job.target + offsets[kTarget][i], offsets[kLogical][i],
-                                begin > start ? begin - start : 0, least(length, end - start));
+      round_row<keep_zero_sign>(job, grid, source + offsets[kSource][i],
+                                job.target + offsets[kTarget][i], job.other + offsets[kOther][i],
+                                offsets[kLogical][i], begin > start ? begin - start : 0,
+                                least(length, end - start));
     }
   }
 }

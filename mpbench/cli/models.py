@@ -12,10 +12,10 @@ def models(
     ] = "*",
 ) -> None:
     """List the models that --models takes, one a line."""
-    from mpbench.zoo.models import list_models, nearest_model
+    from mpbench.zoo.models import is_wildcard, list_models, nearest_model
 
     library, colon, name = pattern.rpartition(":")
-    wildcard = pattern if set(name) & set("*?[") else f"{library}{colon}*{name}*"
+    wildcard = pattern if is_wildcard(name) else f"{library}{colon}*{name}*"
     found = list_models(wildcard)
     if not found:
         raise InputError(f"no model matches {pattern!r}{nearest_model(pattern)}")

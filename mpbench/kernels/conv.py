@@ -15,9 +15,7 @@ from torch import Tensor
 
 from mpbench.kernels.launch import Operand, Staging
 from mpbench.kernels.layer import BIAS, INPUT, OUTPUT, WEIGHT, Pass, for_pytorch, strict_float32
-from mpbench.kernels.layout import Axis, Loops, contiguous_strides, pack_axes
-
-Ints = tuple[int, ...]
+from mpbench.kernels.layout import Axis, Ints, Loops, contiguous_strides, pack_axes
 
 
 @dataclass(frozen=True)
@@ -30,6 +28,7 @@ class Window:
     before: int
     after: int
     dilation: int
+    unused: int = 0  # outputs left off the end
 
     @property
     def padded(self) -> int:
@@ -41,7 +40,7 @@ class Window:
 
     @property
     def outputs(self) -> int:
-        return (self.padded - self.reach - 1) // self.stride + 1
+        return (self.padded - self.reach - 1) // self.stride + 1 - self.unused
 
 
 @dataclass(frozen=True)
@@ -101,8 +100,8 @@ class Convolution:
         taps = [Axis(s.taps, a=w[i], b=-b[i] * s.dilation) for i, s in spatial]
         loops = Loops(
             _merged(self.x_shape, 1),
-            batch=pack_axes([Axis(self.groups, w[0], b[1], out[1])]),
-            rows=pack_axes([Axis(self.group_inputs, a=w[2], out=out[2])]),
+            batch=pack_axes([Axis(self.groups, w[0], b[1], out[1], self.group_inputs)]),
+            rows=pack_axes([Axis(self.group_inputs, a=w[2], out=out[2], bias=1)]),
             columns=pack_axes([Axis(self.samples, b=b[0], out=out[0]), *pixels]),
             terms=pack_axes([Axis(self.group_outputs, a=w[1], b=b[2]), *taps]),
             b_start=sum(b[i] * (s.before + s.reach) for i, s in spatial),
@@ -159,21 +158,27 @@ def describe(x: Tensor, weight: Tensor, settings: Sequence[int]) -> Convolution:
 
 @lru_cache(maxsize=4096)
 def _describe(x_shape: Ints, weight_shape: Ints, settings: Ints, on_cpu: bool) -> Convolution:
-    groups = settings[0]
-    windows = tuple(
+    windows = _windows(x_shape, weight_shape, settings)
+    return over_windows(x_shape[0], weight_shape, settings[0], windows, on_cpu)
+
+
+def over_windows(
+    samples: int, weight_shape: Ints, groups: int, windows: tuple[Window, ...], on_cpu: bool
+) -> Convolution:
+    group_inputs, group_outputs = weight_shape[1], weight_shape[0] // groups
+    narrow = groups >= 8 and min(group_inputs, group_outputs) <= 4
+    return Convolution(samples, groups, group_inputs, group_outputs, windows, on_cpu and narrow)
+
+
+def _windows(x_shape: Ints, weight_shape: Ints, settings: Sequence[int]) -> tuple[Window, ...]:
+    return tuple(
         Window(x_shape[2 + i], weight_shape[2 + i], *settings[1 + 4 * i : 5 + 4 * i])
         for i in range(len(x_shape) - 2)
     )
-    group_inputs, group_outputs = weight_shape[1], weight_shape[0] // groups
-    narrow = groups >= 8 and min(group_inputs, group_outputs) <= 4
-    return Convolution(x_shape[0], groups, group_inputs, group_outputs, windows, on_cpu and narrow)
 
 
 def output_shape(x: Tensor, weight: Tensor, settings: Sequence[int]) -> Ints:
-    sizes = [
-        Window(x.shape[2 + i], weight.shape[2 + i], *settings[1 + 4 * i : 5 + 4 * i]).outputs
-        for i in range(x.dim() - 2)
-    ]
+    sizes = (window.outputs for window in _windows(x.shape, weight.shape, settings))
     return (x.shape[0], weight.shape[0], *sizes)
 
 
@@ -189,8 +194,8 @@ def forward(
             out = torch.convolution(padded, for_pytorch(a), c and for_pytorch(c), *arguments)
         return out.contiguous()
     plan = conv.output
-    a, b = _stage(a, conv.weight_shape, plan.a), _stage(b, conv.x_shape, plan.b)
-    return run.contract(OUTPUT, plan.loops, a, b, c and c.staged().tensor)
+    a, b = stage(a, conv.weight_shape, plan.a), stage(b, conv.x_shape, plan.b)
+    return run.contract(OUTPUT, plan.loops, a, b, c and c.staged())
 
 
 def backward(
@@ -212,20 +217,20 @@ def backward(
     gradients = []
     if wanted[INPUT]:
         plan = conv.input_gradient
-        a, b = _stage(weights, conv.weight_shape, plan.a), _stage(g, conv.y_shape, plan.b)
+        a, b = stage(weights, conv.weight_shape, plan.a), stage(g, conv.y_shape, plan.b)
         gradients.append(run.contract(INPUT, plan.loops, a, b))
     if wanted[WEIGHT] or wanted[BIAS]:
         plan = conv.weight_gradient
-        a = _stage(g, conv.y_shape, plan.a)
+        a = stage(g, conv.y_shape, plan.a)
         if wanted[WEIGHT]:
-            b = _stage(inputs, conv.x_shape, plan.b)
+            b = stage(inputs, conv.x_shape, plan.b)
             gradients.append(run.contract(WEIGHT, plan.loops, a, b))
         if wanted[BIAS]:
             gradients.append(run.bias_gradient(conv.bias_gradient, a))
     return gradients
 
 
-def _stage(operand: Operand, grouped_shape: Ints, staging: Staging) -> Operand:
+def stage(operand: Operand, grouped_shape: Ints, staging: Staging) -> Operand:
     return Operand(operand.tensor.view(grouped_shape), operand.format, operand.seed).staged(staging)
 
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 from torch import Tensor
 
 from mpbench.formats import FloatFormat
-from mpbench.kernels.layout import Axes, Loops, contiguous_strides, pack_axes
+from mpbench.kernels.layout import Axes, Ints, Loops, contiguous_strides, pack_axes
 from mpbench.kernels.recipe import Recipe
 
 
@@ -14,16 +14,20 @@ def rounding_job(
     recipe: Recipe,
     source: Tensor,
     target_address: int,
-    target_strides: tuple[int, ...],
+    target_strides: Ints,
     seed: int,
     keep_zero_sign: bool,
+    other: Tensor | None = None,
 ) -> ctypes.Structure:
     target = recipe.subject
     assert isinstance(target, FloatFormat)
     job = type(recipe.job).from_buffer_copy(recipe.job)
     job.source, job.target, job.seed = source.data_ptr(), target_address, seed
     job.keep_zero_sign = keep_zero_sign and target.has_negative_zero
-    job.axes = _rounding_axes(source.shape, source.stride(), target_strides, target.stochastic)
+    if other is not None:
+        job.other = other.data_ptr()
+    strides = source.stride(), target_strides, None if other is None else other.stride()
+    job.axes = _rounding_axes(source.shape, *strides, target.stochastic)
     return job
 
 
@@ -41,9 +45,10 @@ def contraction_job(
 
 @lru_cache(maxsize=4096)
 def _rounding_axes(
-    shape: tuple[int, ...], source: tuple[int, ...], target: tuple[int, ...], indexed: bool
+    shape: Ints, source: Ints, target: Ints, other: Ints | None, indexed: bool
 ) -> Axes:
     """Walks in the target's order. Only stochastic rounding needs each element's logical index."""
-    logical = contiguous_strides(shape) if indexed else (0,) * len(shape)
-    axes = zip(shape, source, target, logical, strict=True)
+    still = (0,) * len(shape)
+    logical = contiguous_strides(shape) if indexed else still
+    axes = zip(shape, source, target, other or still, logical, strict=True)
     return pack_axes(sorted(axes, key=lambda axis: -axis[2]))

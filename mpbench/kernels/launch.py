@@ -1,4 +1,4 @@
-"""The two things that kernels do to tensors: round one, and contract two."""
+"""What kernels do to tensors: round one, combine two element by element, and contract two."""
 
 import ctypes
 from collections.abc import Iterator
@@ -15,7 +15,13 @@ from mpbench.kernels.cpu import CpuBackend
 from mpbench.kernels.cuda import CudaBackend
 from mpbench.kernels.jobs import contraction_job, rounding_job
 from mpbench.kernels.layout import Loops
-from mpbench.kernels.recipe import Arithmetic, Recipe, contraction_recipe, rounding_recipe
+from mpbench.kernels.recipe import (
+    Arithmetic,
+    Operation,
+    Recipe,
+    contraction_recipe,
+    rounding_recipe,
+)
 
 # Kernels read -0 as padding, and rounding for a contraction turns every true zero into +0.
 PADDING = -0.0
@@ -78,6 +84,18 @@ class Operand(NamedTuple):
         recipe = rounding_recipe(self.format)
         job = rounding_job(recipe, source, address, strides, self.seed, keep_zero_sign)
         _backend(source.device).round(recipe, job, source.device)
+
+
+def combine(
+    operation: Operation, a: Tensor, b: Tensor | None, target: FloatFormat, seed: int
+) -> Tensor:
+    """The exact result of `operation`, rounded once. The tensors have one shape."""
+    out = torch.empty_like(a, dtype=torch.float32)
+    if out.numel():
+        recipe = rounding_recipe(target, operation)
+        job = rounding_job(recipe, a, out.data_ptr(), out.stride(), seed, True, b)
+        _backend(out.device).round(recipe, job, out.device)
+    return out
 
 
 def contract(

@@ -3,12 +3,15 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from mpbench.formats import FLOAT32, Spec
+from mpbench.formats import FLOAT32, FloatFormat, Spec, parse_format, parse_spec
+from mpbench.formats.floats import FLOAT16
 from mpbench.kernels.launch import Operand, contract
 from mpbench.kernels.layout import Loops
 from mpbench.kernels.recipe import Arithmetic
@@ -20,39 +23,78 @@ _SUM_OF = 4
 
 @dataclass(frozen=True)
 class Pass:
-    """The spec and the seed of one forward or backward call.
+    """The arithmetic and the seed of one forward or backward call.
 
     The backward pass gets the operands as the forward pass rounded them by rounding them again
     with the same seed, so no rounded copy has to be kept.
     """
 
     spec: Spec
-    seed: int
+    formats: tuple[FloatFormat, ...]  # by role; that of OUTPUT is for the gradient that enters
+    seed: int = 0
+
+    @classmethod
+    def parse(cls, text: str, seed: int = 0) -> "Pass":
+        return cls(*_parse_pass(text), seed)
+
+    def __str__(self) -> str:
+        """The spec, and then each role's format if one differs from the spec's."""
+        usual = set(self.formats) == {self.spec.operands}
+        return " ".join(map(str, [self.spec, *(() if usual else self.formats)]))
+
+    @property
+    def stochastic(self) -> bool:
+        return self.spec.stochastic or any(part.stochastic for part in self.formats)
 
     @property
     def on_pytorch(self) -> bool:
         return self.spec.sum is None
 
     def operand(self, tensor: Tensor, role: int) -> Operand:
-        return Operand(tensor, self.spec.operands, self.seed + role)
+        target = self.formats[role]
+        if target == FLOAT32 and not self.on_pytorch and tensor.is_cpu:
+            target = _holding(tensor)
+        return Operand(tensor, target, self.seed + role)
 
     def contract(
-        self, role: int, loops: Loops, a: Operand, b: Operand, bias: Tensor | None = None
+        self, role: int, loops: Loops, a: Operand, b: Operand, bias: Operand | None = None
     ) -> Tensor:
         """The output, or the gradient of the operand that has `role`, from staged operands."""
-        arithmetic = Arithmetic(a.format, b.format, self.spec)
-        return contract(loops, arithmetic, a.tensor, b.tensor, bias, self.seed + _SUM_OF + role)
+        arithmetic = Arithmetic(a.format, b.format, self.spec, bias and bias.format)
+        seed = self.seed + _SUM_OF + role
+        return contract(loops, arithmetic, a.tensor, b.tensor, bias and bias.tensor, seed)
 
     def bias_gradient(self, loops: Loops, gradient: Operand) -> Tensor:
         """A sum with no products: each term is 1 times an element of the staged gradient."""
+        # Rounding to the gradient's own format changes nothing, and needs no second kernel.
         spec = self.spec
-        # Rounding to the operands' own format changes nothing, and needs no second kernel.
-        summing = (
-            self if spec.product == spec.operands else Pass(replace(spec, product=None), self.seed)
-        )
-        return summing.contract(
-            BIAS, loops, gradient._replace(tensor=gradient.tensor.new_ones(1)), gradient
-        )
+        summing = spec if spec.product == gradient.format else replace(spec, product=None)
+        one = gradient._replace(tensor=gradient.tensor.new_ones(1))
+        return Pass(summing, self.formats, self.seed).contract(BIAS, loops, one, gradient)
+
+
+@lru_cache(maxsize=4096)
+def _parse_pass(text: str) -> tuple[Spec, tuple[FloatFormat, ...]]:
+    first, *names = text.split()
+    spec = parse_spec(first)
+    return spec, tuple(map(parse_format, names)) or (spec.operands,) * _SUM_OF
+
+
+def _holding(tensor: Tensor) -> FloatFormat:
+    """A format that leaves every element as it is, narrow if possible.
+
+    A hand-written layer rounds its operands with the user's own functions, so its spec takes them
+    as float32. Knowing better changes no bit, and allows a much faster kernel. On a GPU, looking
+    would make the host wait.
+    """
+    bits = tensor.detach().view(torch.int32)
+    fractions = int(np.bitwise_or.reduce(bits.numpy(), axis=None)) | 1 << (FLOAT32.man - 2)
+    man = FLOAT32.man + 1 - (fractions & -fractions).bit_length()
+    if man > FLOAT16.man:
+        return FLOAT32
+    short = FloatFormat(FLOAT16.exp, man)
+    fits = torch.equal(Operand(tensor, short).rounded().view(torch.int32), bits)
+    return short if fits else FloatFormat(FLOAT32.exp, man)
 
 
 def for_pytorch(operand: Operand) -> Tensor:

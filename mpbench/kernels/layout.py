@@ -10,6 +10,8 @@ from mpbench.errors import InputError
 
 MAX_RANK = 8
 
+Ints = tuple[int, ...]
+
 _I64, _U64, _POINTER = ctypes.c_int64, ctypes.c_uint64, ctypes.c_void_p
 
 
@@ -101,7 +103,7 @@ def _lane(name: str, real: Any, precision: int, max_exponent: int) -> Lane:
     )
     rounding = _struct(
         "Rounding",
-        (_POINTER, "source target"),
+        (_POINTER, "source target other"),
         (_U64, "seed"),
         (_I64, "keep_zero_sign"),
         (Axes, "axes"),

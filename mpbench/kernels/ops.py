@@ -1,7 +1,7 @@
 """Registers the kernels with PyTorch, as torch.ops.mpbench.*, with their gradients.
 
-Specs travel as text. A seed is a CPU tensor, or None where nothing is stochastic. The operations
-trust their callers in mpbench.quant to have checked shapes, types and devices.
+Specs travel as the text of a Pass. A seed is a CPU tensor, or None where nothing is stochastic. The
+operations trust their callers in mpbench.quant to have checked shapes, types and devices.
 """
 
 from collections.abc import Callable
@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from mpbench.errors import UnsupportedProductError
-from mpbench.formats import parse_format, parse_spec
-from mpbench.kernels import conv, matmul
-from mpbench.kernels.launch import Operand
+from mpbench.formats import parse_format
+from mpbench.kernels import conv, einsum, matmul, transposed
+from mpbench.kernels.launch import Operand, combine
 from mpbench.kernels.layer import Pass
+from mpbench.kernels.recipe import Operation
 
 _LIBRARY = torch.library.Library("mpbench", "DEF")
 _OPERANDS = "Tensor x, Tensor weight, Tensor? bias"
@@ -54,13 +55,13 @@ def _define_layer(name: str, layer: ModuleType, settings: str = "") -> Any:
     """`layer` has forward, backward and output_shape; `settings` declares their last arguments."""
 
     def run(x: Tensor, w: Tensor, bias: Any, spec: str, _: str, seed: Any, *rest: Any) -> Any:
-        return layer.forward(Pass(parse_spec(spec), _number(seed)), x, w, bias, *rest)
+        return layer.forward(Pass.parse(spec, _number(seed)), x, w, bias, *rest)
 
     def fake(x: Tensor, w: Tensor, bias: Any, spec: str, _: str, seed: Any, *rest: Any) -> Tensor:
         return x.new_empty(layer.output_shape(x, w, *rest))
 
     def run_backward(ran: str, ran_seed: Any, spec: str, seed: Any, *rest: Any) -> Any:
-        passes = Pass(parse_spec(ran), _number(ran_seed)), Pass(parse_spec(spec), _number(seed))
+        passes = Pass.parse(ran, _number(ran_seed)), Pass.parse(spec, _number(seed))
         return layer.backward(*passes, *rest)
 
     def fake_backward(*arguments: Any) -> list[Tensor]:
@@ -83,7 +84,7 @@ def _define_layer(name: str, layer: ModuleType, settings: str = "") -> Any:
     def differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         *operands, forward_seed = ctx.saved_tensors
         wanted = ctx.needs_input_grad[:3]
-        seed = draw_seed(parse_spec(ctx.backward_spec).stochastic)
+        seed = draw_seed(Pass.parse(ctx.backward_spec).stochastic)
         passes = ctx.spec, forward_seed, ctx.backward_spec, seed
         found = iter(backward_op(*passes, gradient, *operands, wanted, *ctx.settings))
         return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
@@ -99,5 +100,14 @@ round_op = _define(
     fake=lambda x, name, seed: torch.empty_like(x),
     differentiate=lambda ctx, gradient: (gradient, None, None),
 )
+combine_op = _define(
+    "combine",
+    "(str operation, Tensor a, Tensor? b, str format, Tensor? seed) -> Tensor",
+    run=lambda how, a, b, to, seed: combine(Operation(how), a, b, parse_format(to), _number(seed)),
+    fake=lambda how, a, b, to, seed: torch.empty_like(a, dtype=torch.float32),
+    differentiate=_refuse_second_derivative,
+)
 linear_op = _define_layer("linear", matmul)
 conv_op = _define_layer("conv", conv, ", int[] settings")
+transposed_op = _define_layer("conv_transpose", transposed, ", int[] settings")
+einsum_op = _define_layer("einsum", einsum, ", int[] summed")

@@ -7,6 +7,7 @@ the same shortcuts share one build.
 import ctypes
 import math
 from dataclasses import dataclass
+from enum import StrEnum
 from functools import cache
 
 from mpbench.formats import FLOAT32, FloatFormat, Rounding, Spec, Underflow, parse_spec
@@ -30,17 +31,32 @@ _UNDERFLOWS = {
 _NEAREST = (Rounding.EVEN, Rounding.AWAY)
 
 
+class Operation(StrEnum):
+    """What a rounding pass rounds, as in csrc/layout.h."""
+
+    ROUND = "Round"
+    NARROW = "Narrow"  # a float64 tensor
+    ADD = "Add"
+    MULTIPLY = "Multiply"
+    DIVIDE = "Divide"
+
+
 @dataclass(frozen=True)
 class Arithmetic:
     """One contraction: factors in formats `a` and `b`, and the products and sums of `spec`.
 
     In the backward pass one factor is a gradient and the other was rounded by the forward spec.
-    A bias is in format `a`.
+    A bias is in format `a`, unless it has its own.
     """
 
     a: FloatFormat
     b: FloatFormat
     spec: Spec
+    own_bias: FloatFormat | None = None
+
+    @property
+    def bias(self) -> FloatFormat:
+        return self.own_bias or self.a
 
     @property
     def sum(self) -> FloatFormat:
@@ -63,13 +79,14 @@ class Arithmetic:
     def term_bits(self) -> int:
         """The most significant bits in anything that is added to a sum."""
         product = self.spec.product
-        return max(product.precision if product else self.product_bits, self.a.precision)
+        return max(product.precision if product else self.product_bits, self.bias.precision)
 
     @property
     def term_step(self) -> int:
         """Everything that is added to a sum is a multiple of two to this power."""
         product = self.spec.product
-        return min(product.step_exponent if product else self.product_step, self.a.step_exponent)
+        step = product.step_exponent if product else self.product_step
+        return min(step, self.bias.step_exponent)
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,16 +97,22 @@ class Recipe:
     job: ctypes.Structure  # the kernel's argument, with only its constants filled in
     pair: str | None = None  # the CUDA type whose 16-bit instructions are this arithmetic
     light: bool = False  # a sum takes one float32 register
+    operation: Operation = Operation.ROUND
 
 
 @cache
-def rounding_recipe(target: FloatFormat) -> Recipe:
+def rounding_recipe(target: FloatFormat, operation: Operation = Operation.ROUND) -> Recipe:
     # The constant that rounds, 1.5 2^s times a binade, must be finite, and s at least 2.
     narrow = target.rounding is Rounding.EVEN and target.exp < 8 and target.man <= 21
-    lane = FLOAT if narrow or target == FLOAT32 else DOUBLE
-    style = _style(target, lane, on_grid=False)
-    prelude = f"using Real = {lane.name};\nusing ElementStyle = {style};"
-    return Recipe(target, lane, prelude, lane.rounding(grid=_grid(target, lane, 0)))
+    lane = FLOAT if operation is Operation.ROUND and (narrow or target == FLOAT32) else DOUBLE
+    source = DOUBLE if operation is Operation.NARROW else FLOAT
+    prelude = (
+        f"using Real = {lane.name};\nusing Source = {source.name};\n"
+        f"using ElementStyle = {_style(target, lane, on_grid=False)};\n"
+        f"constexpr Operation kOperation = Operation::{operation};"
+    )
+    job = lane.rounding(grid=_grid(target, lane, 0))
+    return Recipe(target, lane, prelude, job, operation=operation)
 
 
 @cache
@@ -206,7 +229,8 @@ def _float32_is_enough(arithmetic: Arithmetic) -> bool:
     if product in emulated and highest + _spare_bits(product, FLOAT) > FLOAT.max_exponent:
         return False
     # Nothing may lose bits to float32's underflow at the working scale.
-    steps = [part.step_exponent for part in (arithmetic.a, arithmetic.b, *emulated)]
+    operands = arithmetic.a, arithmetic.b, arithmetic.bias
+    steps = [part.step_exponent for part in (*operands, *emulated)]
     if product is None and total in emulated:
         steps.append(arithmetic.product_step)
     return min(steps) + scale >= FLOAT32.step_exponent

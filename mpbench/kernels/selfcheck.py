@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import operator
 import random
 from collections.abc import Callable
 
@@ -12,13 +13,18 @@ from mpbench.errors import KernelError
 from mpbench.formats import FloatFormat
 from mpbench.kernels.jobs import contraction_job, rounding_job
 from mpbench.kernels.layout import Axis, Loops, pack_axes
-from mpbench.kernels.recipe import Arithmetic, Recipe
-from mpbench.kernels.reference import dot, exact, random_word, round_exactly
+from mpbench.kernels.recipe import Arithmetic, Operation, Recipe
+from mpbench.kernels.reference import Exact, dot, exact, random_word, round_exactly
 
 Launch = Callable[[ctypes.Structure], None]
 
 _SEED = 20250101
 _ROWS, _COLUMNS, _TERMS = 3, 5, 19
+_OPERATORS: dict[Operation, Callable[[Exact, Exact], Exact]] = {
+    Operation.ADD: operator.add,
+    Operation.MULTIPLY: operator.mul,
+    Operation.DIVIDE: operator.truediv,
+}
 
 
 def check_kernel(recipe: Recipe, launch: Launch, device: torch.device) -> None:
@@ -38,8 +44,10 @@ def check_kernel(recipe: Recipe, launch: Launch, device: torch.device) -> None:
                 )
 
 
-def _tensor(values: list[float], device: torch.device) -> Tensor:
-    return torch.tensor(values, dtype=torch.float32, device=device)
+def _tensor(
+    values: list[float], device: torch.device, dtype: torch.dtype = torch.float32
+) -> Tensor:
+    return torch.tensor(values, dtype=dtype, device=device)
 
 
 def _rounding_case(
@@ -48,12 +56,16 @@ def _rounding_case(
     draw = random.Random(_SEED)
     exponents = [target.step_exponent, target.min_exponent, 0, target.max_exponent]
     values = [math.ldexp(draw.uniform(-2, 2), exponent) for exponent in exponents * 8]
-    source = _tensor([*values, 2 * target.largest, -math.inf, math.nan], device)
-    found = torch.empty_like(source)
-    launch(rounding_job(recipe, source, found.data_ptr(), (1,), _SEED, True))
+    values += [2 * target.largest, -math.inf, math.nan]
+    wide = recipe.operation is Operation.NARROW
+    source = _tensor(values, device, torch.float64 if wide else torch.float32)
+    other = _tensor([draw.uniform(0.25, 2) for _ in values], device)
+    found = torch.empty_like(other)
+    launch(rounding_job(recipe, source, found.data_ptr(), (1,), _SEED, True, other))
+    operate = _OPERATORS.get(recipe.operation, lambda x, _: x)
     return found, [
-        float(round_exactly(exact(x), target, random_word(_SEED, i)))
-        for i, x in enumerate(source.tolist())
+        float(round_exactly(operate(exact(x), exact(y)), target, random_word(_SEED, i)))
+        for i, (x, y) in enumerate(zip(source.tolist(), other.tolist(), strict=True))
     ]
 
 
@@ -70,7 +82,7 @@ def _product_case(
         return [float(round_exactly(exact(x), target)) for x in numbers]
 
     a, b = values(_ROWS * _TERMS, arithmetic.a), values(_COLUMNS * _TERMS, arithmetic.b)
-    bias = values(_COLUMNS, arithmetic.a)
+    bias = values(_COLUMNS, arithmetic.bias)
     loops = Loops(
         out_shape=(_ROWS, _COLUMNS),
         batch=pack_axes([]),

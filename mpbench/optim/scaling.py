@@ -1,6 +1,7 @@
 """Loss scaling, the same on every device."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,15 +22,22 @@ class LossScaler:
     skipped: int = 0
     _clean_steps: int = 0
 
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
     def step(self, loss: Tensor, optimizer: torch.optim.Optimizer) -> bool:
         """Runs the backward pass and the optimizer. Returns whether the step was taken."""
         optimizer.zero_grad()
         (loss * self.scale).backward()
         weights = (weight for group in optimizer.param_groups for weight in group["params"])
         gradients = [weight.grad for weight in weights if weight.grad is not None]
-        if self.scale != 1:
+        if self.scale != 1 and gradients:
             torch._foreach_div_(gradients, self.scale)
-        norms = torch._foreach_norm([loss.detach(), *gradients], 1)
+        dense = (g._values() if g.is_sparse else g for g in gradients)
+        norms = torch._foreach_norm([loss.detach(), *dense], 1)
         finite = bool(torch.stack(norms).isfinite().all())
         if finite:
             optimizer.step()

@@ -1,7 +1,8 @@
 """Converts a whole model to a spec."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -9,63 +10,81 @@ import torch
 from torch import Tensor, nn
 
 from mpbench.errors import InputError
-from mpbench.quant.reroute import ROUTE, Route, attach, check_routable
+from mpbench.formats.settings import PRODUCT_KINDS
+from mpbench.quant.precision import Precision
+from mpbench.quant.reroute import ROUTE, Route, logging_operators, route_of
 from mpbench.quant.rules import Rules, layers_with_weights
+from mpbench.quant.subclass import attach, check_routable
 
 Model = TypeVar("Model", bound=nn.Module)
+Setting = str | Mapping[str, Any] | Precision
 
 
 def convert(
     model: Model,
-    spec: str,
+    spec: Setting,
     backward: str | None = None,
-    layers: Mapping[str, str] | None = None,
+    layers: Mapping[Any, Setting] | None = None,
+    ops: str | Iterable[str] | None = None,
 ) -> Model:
     """A copy of `model` whose convolutions, linear layers and matrix products run in `spec`.
 
-    `backward` is the spec of the backward pass, by default the forward one. `layers` maps patterns
-    of module names to other specs: a pattern covers the modules that it matches and all inside
-    them, the first match wins, and `first` and `last` are the first and last layers that multiply.
+    `backward` is the spec of the backward pass, by default the forward one. `ops` extends the spec
+    to `norm`, `pool`, `softmax`, `activation` and `elementwise` operators, or to `all`.
+
+    `layers` maps patterns to other specs, or to settings such as `{"weight": "e4m3"}`. A pattern is
+    a module's name with wildcards, `type:Conv2d`, `op:norm`, `first` or `last`, or several joined
+    by `&`. It covers the modules that it matches and all inside them, and the first match wins.
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"convert takes a torch.nn.Module, not {type(model).__name__}")
-    rules = Rules.parse(spec, backward, layers)
+    rules = Rules.parse(spec, backward, layers, ops)
     for name, module in model.named_modules():
         check_routable(name, module)
-    converted = _copy(model)
-    _route(converted, rules, layers_with_weights(converted))
+    converted = copy_of(model)
+    _route(converted, rules, layers_with_weights(converted) or [""])
     if rules.uses_ends:
         getattr(converted, ROUTE).prepare = partial(_find_ends, rules)
     return converted
 
 
-def _copy(model: Model) -> Model:
+def precisions_in(model: nn.Module) -> list[Precision]:
+    """Those of a converted model, or of the simulated layers in a hand-written one."""
+    routes = filter(None, map(route_of, model.modules()))
+    return [precision for route in routes for precision in route.precisions.values()]
+
+
+def copy_of(model: Model) -> Model:
     # deepcopy refuses tensors with a history, such as the weight that weight_norm leaves behind.
     held = (value for module in model.modules() for value in vars(module).values())
     detached = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
     return copy.deepcopy(model, detached)
 
 
-def _route(
-    model: nn.Module, rules: Rules, multiplying: list[str], log: list[str] | None = None
-) -> None:
+@contextmanager
+def sparing_generators(model: nn.Module) -> Iterator[None]:
+    """For work that must not shift the random numbers of the work that follows."""
+    gpus = {weight.device for weight in model.parameters() if weight.is_cuda}
+    with torch.random.fork_rng(devices=gpus):
+        yield
+
+
+def _route(model: nn.Module, rules: Rules, multiplying: list[str]) -> None:
     precisions = rules.assign(model, multiplying)
     for name, module in model.named_modules():
-        attach(module, Route(name, precisions[module], log=log))
+        attach(module, Route(name, precisions[module]))
 
 
 def _find_ends(
     rules: Rules, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> None:
     """Layers need not run in the order of their definition, so a copy tries the first input."""
-    multiplying: list[str] = []
-    trial = _copy(model).eval()
-    _route(trial, Rules.parse("fp32", None, None), [], multiplying)
+    trial = copy_of(model).eval()
+    _route(trial, Rules.parse("fp32"), [])
 
     def spare(value: Any) -> Any:
         return value.clone() if isinstance(value, Tensor) else value
 
-    gpus = {weight.device for weight in model.parameters() if weight.is_cuda}
-    with torch.no_grad(), torch.random.fork_rng(devices=gpus):
+    with torch.no_grad(), sparing_generators(model), logging_operators() as log:
         trial.forward(*map(spare, args), **{key: spare(value) for key, value in kwargs.items()})
-    _route(model, rules, multiplying)
+    _route(model, rules, [name for name, kind in log if kind in PRODUCT_KINDS])

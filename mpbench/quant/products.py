@@ -1,92 +1,131 @@
-"""Which of PyTorch's functions multiply, and what a converted model runs in their place."""
+"""PyTorch's products, with their own signatures, in terms of the simulated ones."""
 
-from collections.abc import Callable
-from functools import lru_cache, partial
+from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 from torch import Tensor
 
 from mpbench.errors import InputError
-from mpbench.quant.functional import Precision, convolve, linear, product
-
-Simulation = Callable[..., Tensor]
+from mpbench.quant.einsum import contract
+from mpbench.quant.functional import convolve, convolve_transposed, product
+from mpbench.quant.operators.elementwise import is_weight
+from mpbench.quant.precision import Precision
 
 
 class CannotSimulateError(Exception):
     """A call that multiplies in a way that has no simulation."""
 
 
-def _matmul(precision: Precision, *factors: Tensor, **named: Tensor | None) -> Tensor:
-    """matmul, mm, bmm, mv and dot, whose two factors go by different names."""
-    if named.pop("out", None) is not None:
-        raise CannotSimulateError("with out=")
+def _in_order(values: Sequence[Any], named: dict[str, Any], count: int) -> list[Tensor]:
+    """The tensors of a call. After `input` they go by many names, which sort into their order."""
     first = [named.pop("input")] if "input" in named else []
-    a, b, *rest = *first, *factors, *named.values()
-    if rest:
+    tensors = [*first, *values, *(named[name] for name in sorted(named))]
+    if len(tensors) != count:
         raise CannotSimulateError("with an output type")
-    assert a is not None
-    assert b is not None
-    return product(precision, a, b)
+    return tensors
 
 
-def _reversed_matmul(precision: Precision, b: Tensor, a: Tensor) -> Tensor:
-    return product(precision, a, b)
+def _roles(precision: Precision, a: Tensor, b: Tensor) -> Precision:
+    """The second factor is the weight, unless only the first is a parameter."""
+    swap = precision.quantisers and is_weight(a) and not is_weight(b)
+    return precision.swapped() if swap else precision
 
 
-def _add_matmul(
-    precision: Precision, *operands: Tensor, beta: float = 1, alpha: float = 1, **named: Any
+def matmul(precision: Precision, *factors: Tensor, **named: Tensor) -> Tensor:
+    """matmul, mm, bmm, mv and dot."""
+    a, b = _in_order(factors, named, 2)
+    return product(_roles(precision, a, b), a, b)
+
+
+def reversed_matmul(precision: Precision, b: Tensor, a: Tensor) -> Tensor:
+    return matmul(precision, a, b)
+
+
+def chain(precision: Precision, *tensors: Any) -> Tensor:
+    """multi_dot and chain_matmul, from the left."""
+    factors = tensors if isinstance(tensors[0], Tensor) else tensors[0]
+    return reduce(lambda a, b: matmul(precision, a, b), factors)
+
+
+def add_product(
+    equation: str | None,
+    precision: Precision,
+    *operands: Tensor,
+    beta: float = 1,
+    alpha: float = 1,
+    **named: Tensor,
 ) -> Tensor:
-    """addmm, baddbmm and addmv, whose addend is a bias."""
-    if beta != 1 or alpha != 1 or named or len(operands) != 3:
-        raise CannotSimulateError("with alpha, beta or named operands")
-    bias, a, b = operands
-    return product(precision, a, b, bias)
+    """The addmm family: beta times the first operand is the bias, and alpha scales in float32."""
+    addend, a, b = _in_order(operands, named, 3)
+    # A copy, because the in-place forms overwrite the addend that the backward pass keeps.
+    scaled = None if beta == 0 else addend * beta
+    bias, precision = scaled if alpha == 1 else None, _roles(precision, a, b)
+    if equation is None:
+        out = product(precision, a, b, bias)
+    else:
+        a_labels, b_labels, labels = equation.split()
+        out = contract(precision, a, a_labels, b, b_labels, labels, bias)
+    return out if alpha == 1 else out * alpha if scaled is None else out * alpha + scaled
 
 
-def _convolve(
-    axes: int, precision: Precision, input: Tensor, weight: Tensor, *rest: Any, **named: Any
+def outer(precision: Precision, input: Tensor, vec2: Tensor) -> Tensor:
+    return product(precision, input[:, None], vec2[None])
+
+
+def inner(precision: Precision, input: Tensor, other: Tensor) -> Tensor:
+    last = [-1] if input.dim() and other.dim() else []
+    return tensordot(precision, input, other, (last, last))
+
+
+def tensordot(precision: Precision, a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
+    dims = dims.tolist() if isinstance(dims, Tensor) else dims
+    own, others = (range(-dims, 0), range(dims)) if isinstance(dims, int) else dims
+    a_labels, b_labels = list(range(a.dim())), list(range(a.dim(), a.dim() + b.dim()))
+    for i, j in zip(own, others, strict=True):
+        b_labels[j] = a_labels[i]
+    labels = [label for label in a_labels + b_labels if (label in a_labels) != (label in b_labels)]
+    return contract(_roles(precision, a, b), a, a_labels, b, b_labels, labels)
+
+
+def vecdot(precision: Precision, x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
+    labels = list(range(-max(x.dim(), y.dim()), 0))
+    del labels[dim]
+    return contract(precision, x, range(-x.dim(), 0), y, range(-y.dim(), 0), labels)
+
+
+def bilinear(
+    precision: Precision, input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None
 ) -> Tensor:
+    batch = list(range(input1.dim() - 1))
+    half = contract(precision, input1, [*batch, "i"], weight, "oij", [*batch, "o", "j"])
+    return contract(precision, half, [*batch, "o", "j"], input2, [*batch, "j"], [*batch, "o"], bias)
+
+
+def convolve_over(
+    axes: int, transposed: bool, precision: Precision, input: Tensor, weight: Tensor, *rest: Any,
+    **named: Any,
+) -> Tensor:  # fmt: skip
     if weight.dim() != axes + 2:
-        raise InputError(f"conv{axes}d cannot take weights of shape {tuple(weight.shape)}")
-    return convolve(precision, input, weight, *rest, **named)
+        raise InputError(f"a {axes}-D convolution cannot take weights of {tuple(weight.shape)}")
+    simulation: Any = convolve_transposed if transposed else convolve
+    return simulation(precision, input, weight, *rest, **named)
 
 
-def _refuse(*arguments: Any, **named: Any) -> Tensor:
-    raise CannotSimulateError
-
-
-_MATMULS = "matmul __matmul__ linalg_matmul mm bmm mv dot vdot"
-_NOT_SIMULATED = """
-    conv_transpose1d conv_transpose2d conv_transpose3d conv_tbc convolution _convolution
-    _convolution_mode cudnn_convolution cudnn_convolution_transpose cudnn_convolution_relu
-    cudnn_convolution_add_relu mkldnn_convolution mkldnn_linear thnn_conv2d deform_conv2d
-    bilinear einsum tensordot inner outer ger addr addr_ addbmm addbmm_ addmm_ addmv_ baddbmm_
-    _addmm_activation linalg_vecdot linalg_multi_dot chain_matmul matrix_power linalg_matrix_power
-    _scaled_mm scaled_mm _grouped_mm grouped_mm scaled_grouped_mm linear_cross_entropy cdist
-    _sparse_mm _sparse_addmm sspaddmm smm hspmm spmm
-    scaled_dot_product_attention multi_head_attention_forward flex_attention
-    _native_multi_head_attention _transformer_encoder_layer_fwd
-    lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell
-"""
-
-# By name, so that torch.mm, Tensor.mm and torch.ops.aten.mm are all found.
-_SIMULATIONS: dict[str, Simulation] = {
-    **dict.fromkeys(_NOT_SIMULATED.split(), _refuse),
-    **dict.fromkeys(_MATMULS.split(), _matmul),
-    **dict.fromkeys(("addmm", "baddbmm", "addmv"), _add_matmul),
-    **{f"conv{axes}d": partial(_convolve, axes) for axes in (1, 2, 3)},
-    "__rmatmul__": _reversed_matmul,
-    "linear": linear,
-}
-
-
-def function_name(function: Callable[..., Any]) -> str:
-    return getattr(function, "__name__", "").partition(".")[0]
-
-
-@lru_cache(maxsize=4096)
-def simulation_of(function: Callable[..., Any]) -> Simulation | None:
-    """None for a function that is not a product, and so stays in float32."""
-    if getattr(function, "namespace", None) == "mpbench":
-        return None
-    return _SIMULATIONS.get(function_name(function))
+def convolution(
+    precision: Precision,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+    *backend_choices: bool,
+) -> Tensor:
+    operands = precision, input, weight, bias, stride, padding
+    if transposed:
+        return convolve_transposed(*operands, output_padding, groups, dilation)
+    return convolve(*operands, dilation, groups)

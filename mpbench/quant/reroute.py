@@ -1,46 +1,77 @@
-"""Reroutes the products that a module's methods call, whatever the module's type.
+"""A TorchFunctionMode that sends PyTorch's calls to their simulations, module by module."""
 
-A routed module keeps its place in the tree and its state. Only its class changes, to a subclass
-whose methods run inside a TorchFunctionMode. Every module does so by itself, because gradient
-checkpointing and users both call submodules without passing through the root.
-"""
-
-import functools
-import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from functools import partial, wraps
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
 
 from mpbench.errors import InputError, UnsupportedProductError
-from mpbench.quant.functional import Precision
-from mpbench.quant.products import CannotSimulateError, function_name, simulation_of
+from mpbench.formats.settings import PRODUCT_KINDS
+from mpbench.quant.handlers import ATTENTION, Handler, function_name, handler_of
+from mpbench.quant.operators.elementwise import is_weight
+from mpbench.quant.precision import BASELINE, Precision
+from mpbench.quant.products import CannotSimulateError
 
 ROUTE = "_mpbench_route"
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 
 
 @dataclass
 class Route:
-    """What becomes of one module's products."""
+    """What becomes of one module's arithmetic."""
 
     name: str
-    precision: Precision
+    precisions: Mapping[str, Precision]  # by kind of operator; those left as they are are absent
     # Runs before the module's next forward call, with the module and the call's arguments.
     prepare: Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], None] | None = None
-    # If set, gets the route's name at each product.
-    log: list[str] | None = None
 
 
 class _Thread(threading.local):
     module: nn.Module | None = None  # whose method is running
     listening = False  # whether the mode sees PyTorch's calls
+    forced: Precision | None = None  # that of the composite operator whose steps are running
+    log: list[tuple[str, str]] | None = None
 
 
 _THREAD = _Thread()
+
+
+def route_of(module: nn.Module) -> Route | None:
+    return vars(module).get(ROUTE)
+
+
+def run_routed(module: nn.Module, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls `function` with the arithmetic of `module`."""
+    if torch.compiler.is_compiling():
+        # A compiler that traced through the mode could fuse or drop what must be rounded.
+        return torch.compiler.disable(run_routed)(module, function, *args, **kwargs)
+    outer, was_listening = _THREAD.module, _THREAD.listening
+    try:
+        _THREAD.module, _THREAD.listening = module, True
+        if was_listening:
+            return function(*args, **kwargs)
+        with _Rerouting():
+            return function(*args, **kwargs)
+    finally:
+        _THREAD.module, _THREAD.listening = outer, was_listening
+
+
+@contextmanager
+def logging_operators() -> Iterator[list[tuple[str, str]]]:
+    """Yields a list that gets the layer's name and the kind of each operator, as they run."""
+    outer, log = _THREAD.log, list[tuple[str, str]]()
+    try:
+        _THREAD.log = log
+        yield log
+    finally:
+        _THREAD.log = outer
 
 
 class _Rerouting(TorchFunctionMode):
@@ -51,143 +82,105 @@ class _Rerouting(TorchFunctionMode):
         # PyTorch suspends the mode during this call, which may run modules: backward() does.
         _THREAD.listening = False
         try:
-            simulation = simulation_of(func)
-            if simulation is None:
-                return func(*args, **kwargs)
-            return _multiply(func, simulation, args, kwargs)
+            handler = handler_of(func)
+            return _handle(handler, func, args, kwargs) if handler else func(*args, **kwargs)
         finally:
             _THREAD.listening = True
 
 
-def _multiply(func: Any, simulation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    tensors = list(_tensors([*args, *kwargs.values()]))
-    if not any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors):
+def _handle(handler: Handler, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    module, kind = _THREAD.module, handler.kind
+    assert module is not None
+    if kind == ATTENTION:
+        return run_routed(module, handler.run, *args, **kwargs)
+    is_product, route = kind in PRODUCT_KINDS, vars(module)[ROUTE]
+    if not (is_product or kind in route.precisions or _THREAD.forced or _THREAD.log is not None):
         return func(*args, **kwargs)
-    assert _THREAD.module is not None
-    module = _owner(_THREAD.module, tensors)
-    route: Route = getattr(module, ROUTE)
-    if route.log is not None:
-        route.log.append(route.name)
-    if route.precision.is_baseline:
+    tensors = [t for t in _tensors(args, kwargs) if t.is_floating_point() or t.is_complex()]
+    if not tensors or (not is_product and _prepares_weights(kind, tensors)):
+        return func(*args, **kwargs)
+    if function_name(func) == "einsum" and len(list(_tensors(args, kwargs))) == 1:
+        return func(*args, **kwargs)  # nothing is multiplied
+    module = _owner(module, tensors) if is_product else module
+    route = vars(module)[ROUTE]
+    if _THREAD.log is not None and not _THREAD.forced:
+        _THREAD.log.append((route.name, kind))
+    precision = _THREAD.forced or route.precisions.get(kind, BASELINE)
+    if precision.is_baseline:
         return func(*args, **kwargs)
     try:
-        return simulation(route.precision, *args, **kwargs)
+        return _simulate(handler, module, precision, args, kwargs)
     except CannotSimulateError as how:
         call = f"{function_name(func)} {how}".strip()
-        remedy = f"; the rule '{route.name}=fp32' keeps it in float32" if route.name else ""
+        pattern = route.name or f"op:{kind}"
         raise UnsupportedProductError(
-            f"{_describe(module)} calls {call}, which mpbench cannot simulate yet{remedy}"
+            f"{describe(route.name, module)} calls {call}, which mpbench cannot simulate; "
+            f"the rule '{pattern}=fp32' keeps it in float32"
         ) from None
     except InputError as error:
-        raise InputError(f"{_describe(module)}: {error}") from None
+        raise InputError(f"{describe(route.name, module)}: {error}") from None
 
 
-def _tensors(values: Any) -> Iterator[Tensor]:
-    for value in values:
+def _simulate(
+    handler: Handler, module: nn.Module, precision: Precision, args: Any, kwargs: dict[str, Any]
+) -> Any:
+    named = {_NUMPY_NAMES.get(name, name): value for name, value in kwargs.items()}
+    out, in_place = named.pop("out", None), named.pop("inplace", False) or handler.in_place
+    if handler.composite:
+        outer, _THREAD.forced = _THREAD.forced, precision
+        try:
+            result = run_routed(module, handler.run, *args, **named)
+        finally:
+            _THREAD.forced = outer
+    else:
+        result = handler.run(precision, *args, **named)
+    if out is not None:
+        return out.resize_(result.shape).copy_(result)
+    return args[0].copy_(result) if in_place else result
+
+
+def _tensors(args: Any, kwargs: dict[str, Any]) -> Iterator[Tensor]:
+    for value in (*args, *kwargs.values()):
         if isinstance(value, Tensor):
             yield value
         elif isinstance(value, list | tuple):
             yield from (item for item in value if isinstance(item, Tensor))
 
 
+def _prepares_weights(kind: str, tensors: list[Tensor]) -> bool:
+    """Work on parameters alone, such as standardising weights, is done before a model is served."""
+    return all(map(is_weight, tensors[:1] if kind == "norm" else tensors))
+
+
 def _owner(module: nn.Module, tensors: list[Tensor]) -> nn.Module:
     """The module whose weights these are: some parents use a child's without ever calling it."""
-    if module._modules:
-        weights = {id(t if t._base is None else t._base) for t in tensors}
-        for inner in module.modules():
-            matrices = (p for p in inner._parameters.values() if p is not None and p.dim() > 1)
-            if getattr(inner, ROUTE, None) and not weights.isdisjoint(map(id, matrices)):
-                return inner
+    weights = {id(t if t._base is None else t._base) for t in tensors if is_weight(t)}
+    for inner in module.modules() if weights and module._modules else ():
+        matrices = (p for p in inner._parameters.values() if p is not None and p.dim() > 1)
+        if route_of(inner) and not weights.isdisjoint(map(id, matrices)):
+            return inner
     return module
 
 
-def _describe(module: nn.Module) -> str:
-    name, kind = getattr(module, ROUTE).name, type(module).__name__
+def describe(name: str, module: nn.Module) -> str:
+    kind = type(module).__name__
     return f"layer {name!r} ({kind})" if name else f"the model's own forward ({kind})"
 
 
-def _routed_method(method: Callable[..., Any]) -> Callable[..., Any]:
-    is_forward = method.__name__ == "forward"
+def _keep_route(owner: type, method: str) -> None:
+    """Makes a function that checkpointing will run again take its module's arithmetic along."""
+    plain = getattr(owner, method)
 
-    @functools.wraps(method)
-    def routed(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        route = self.__dict__.get(ROUTE)
-        if route is None:  # a slice of a Sequential, say; the modules inside have their own
-            return method(self, *args, **kwargs)
-        if is_forward and route.prepare:
-            route.prepare(self, args, kwargs)
-        outer, was_listening = _THREAD.module, _THREAD.listening
-        try:
-            _THREAD.module, _THREAD.listening = self, True
-            if was_listening:
-                return method(self, *args, **kwargs)
-            with _Rerouting():
-                return method(self, *args, **kwargs)
-        finally:
-            _THREAD.module, _THREAD.listening = outer, was_listening
+    @wraps(plain)
+    def with_route(first: Any, function: Any, *rest: Any, **named: Any) -> Any:
+        if _THREAD.listening and _THREAD.module is not None:
+            function = partial(run_routed, _THREAD.module, function)
+        return plain(first, function, *rest, **named)
 
-    return routed
+    setattr(owner, method, with_route)
 
 
-class _Routed:
-    """Keeps a routed module routed through pickling, and out of TorchScript."""
-
-    _plain_class: ClassVar[type]
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        rebuild, arguments, *rest = super().__reduce_ex__(protocol)
-        plain = tuple(self._plain_class if item is type(self) else item for item in arguments)
-        return (_rebuild, (rebuild, plain), *rest)
-
-    def __prepare_scriptable__(self) -> None:
-        raise UnsupportedProductError("torch.jit.script would run a converted model unrounded")
-
-
-@functools.cache
-def _routed_class(plain: type) -> type:
-    """Covers methods such as forward_features too. PyTorch's own modules need only forward."""
-    names = {"forward"}
-    for base in plain.__mro__:
-        if not base.__module__.startswith("torch."):
-            names.update(name for name in vars(base) if not hasattr(nn.Module, name))
-    methods = {name: inspect.getattr_static(plain, name) for name in names if name[:2] != "__"}
-    namespace: dict[str, Any] = {
-        name: _routed_method(method)
-        for name, method in methods.items()
-        if inspect.isfunction(method)
-    }
-    namespace |= {"_plain_class": plain, "__module__": plain.__module__}
-    if own_copy := getattr(plain, "__deepcopy__", None):
-        namespace["__deepcopy__"] = lambda self, memo: attach(
-            own_copy(self, memo), vars(self)[ROUTE]
-        )
-    return type(plain.__name__, (_Routed, plain), namespace)
-
-
-def _reclass(module: nn.Module) -> nn.Module:
-    if not isinstance(module, _Routed):
-        module.__class__ = _routed_class(type(module))  # type: ignore[arg-type]
-    return module
-
-
-def _rebuild(rebuild: Callable[..., nn.Module], arguments: tuple[Any, ...]) -> nn.Module:
-    return _reclass(rebuild(*arguments))
-
-
-def check_routable(name: str, module: nn.Module) -> None:
-    """Refuses the modules whose products would escape."""
-    where = f"layer {name!r}" if name else "the model"
-    if isinstance(module, torch.jit.ScriptModule):
-        raise InputError(f"{where} is TorchScript; convert the Python module that it came from")
-    if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
-        raise InputError(f"{where} is lazy and has no weights yet; run the model once first")
-    if "forward" in vars(module):
-        raise InputError(
-            f"{where} has had its forward replaced, as by torch.compile; convert first"
-        )
-
-
-def attach(module: nn.Module, route: Route) -> nn.Module:
-    """Routes `module` in place."""
-    vars(module)[ROUTE] = route
-    return _reclass(module)
+# PyTorch restores autocast and the generators for a recomputation, but no function mode, and it
+# has no hook for one. Outside a converted model these two wrappers change nothing.
+_keep_route(checkpoint._CheckpointFrame, "__init__")
+_keep_route(checkpoint.CheckpointFunction, "forward")

@@ -1,57 +1,81 @@
 """Decides each module's arithmetic from the `layers` rules."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from itertools import accumulate
+from typing import Any
 
 from torch import nn
 
 from mpbench.errors import InputError, nearest
-from mpbench.quant.functional import Precision
+from mpbench.formats.settings import KINDS, PRODUCT_KINDS, parse_ops
+from mpbench.quant.precision import BASELINE, Precision
 
 ENDS = ("first", "last")
+_TYPE, _OP = "type:", "op:"
+
+Named = list[tuple[str, nn.Module]]
+
+
+@dataclass(frozen=True)
+class _Rule:
+    pattern: str
+    places: list[str]  # the parts of the pattern that choose modules, which must all hold
+    kinds: frozenset[str]
+    precision: Precision
 
 
 @dataclass(frozen=True)
 class Rules:
-    default: Precision
-    patterns: Mapping[str, Precision]
+    rules: list[_Rule]  # the last one is the model's own spec
 
     @classmethod
-    def parse(cls, spec: str, backward: str | None, layers: Mapping[str, str] | None) -> "Rules":
+    def parse(
+        cls,
+        spec: Any,
+        backward: str | None = None,
+        layers: Mapping[Any, Any] | None = None,
+        ops: str | Iterable[str] | None = None,
+    ) -> "Rules":
         if not isinstance(layers or {}, Mapping):
             raise InputError("layers maps patterns to specs, as in {'fc': 'fp32'}")
-        patterns = {}
-        for pattern, text in (layers or {}).items():
-            own = Precision.parse(text)
+        default, covered = Precision.parse(spec, backward), {*PRODUCT_KINDS, *parse_ops(ops)}
+        rules = []
+        for key, setting in (layers or {}).items():
+            pattern = f"{_TYPE}{key.__name__}" if isinstance(key, type) else str(key)
+            parts = [part.strip() for part in pattern.split("&")]
+            named_kinds = [_kinds(part) for part in parts if part.startswith(_OP)]
+            kinds = frozenset(KINDS).intersection(*named_kinds or [covered])
             # A rule for fp32 leaves the layer as it is, in both passes.
-            patterns[str(pattern)] = own if own.is_baseline else Precision.parse(text, backward)
-        return cls(Precision.parse(spec, backward), patterns)
+            alone = Precision.parse(setting, None, default)
+            precision = alone if alone.is_baseline else Precision.parse(setting, backward, default)
+            places = [part for part in parts if not part.startswith(_OP)]
+            rules.append(_Rule(pattern, places, kinds, precision))
+        return cls([*rules, _Rule("", [], frozenset(covered), default)])
 
     @property
     def uses_ends(self) -> bool:
-        return any(end in self.patterns for end in ENDS)
+        return any(place in ENDS for rule in self.rules for place in rule.places)
 
-    def assign(self, model: nn.Module, multiplying: list[str]) -> dict[nn.Module, Precision]:
+    def assign(
+        self, model: nn.Module, multiplying: list[str]
+    ) -> dict[nn.Module, dict[str, Precision]]:
         """`multiplying` names the layers that multiply, in the order that they run."""
         named = list(model.named_modules(remove_duplicate=False))
         ends = dict(zip(ENDS, multiplying[:1] + multiplying[-1:], strict=False))
-        chosen: dict[nn.Module, Precision] = {}
-        for pattern, precision in self.patterns.items():
-            if pattern in ENDS:
-                covered = [module for name, module in named if name == ends.get(pattern)]
-            else:
-                covered = [module for name, module in named if _covers(pattern, name)]
-            if not covered:
-                hint = (
-                    ""
-                    if pattern in ENDS
-                    else nearest(pattern, [*(n for n, _ in named if n), *ENDS])
-                )
-                raise InputError(f"the rule {pattern!r} matches no layer{hint}")
-            chosen = dict.fromkeys(covered, precision) | chosen
-        return {module: chosen.get(module, self.default) for _, module in named}
+        chosen: dict[nn.Module, dict[str, Precision]] = {module: {} for _, module in named}
+        for rule in self.rules:
+            modules = set(chosen)
+            for place in rule.places:
+                modules &= _covered(place, named, ends)
+            if not modules:
+                raise InputError(f"the rule {rule.pattern!r} matches no layer")
+            for module in modules:
+                chosen[module] = dict.fromkeys(sorted(rule.kinds), rule.precision) | chosen[module]
+        return {
+            module: {kind: one for kind, one in by_kind.items() if one != BASELINE}
+            for module, by_kind in chosen.items()
+        }
 
 
 def layers_with_weights(model: nn.Module) -> list[str]:
@@ -64,6 +88,34 @@ def layers_with_weights(model: nn.Module) -> list[str]:
     ]
 
 
-def _covers(pattern: str, name: str) -> bool:
-    outward = accumulate(name.split("."), lambda parent, child: f"{parent}.{child}")
-    return any(path == pattern or fnmatchcase(path, pattern) for path in outward)
+def _kinds(part: str) -> Iterable[str]:
+    name = part.removeprefix(_OP).lower()
+    groups = {"all": KINDS, "products": PRODUCT_KINDS, **{kind: (kind,) for kind in KINDS}}
+    if name not in groups:
+        hint = nearest(part, (_OP + group for group in groups))
+        raise InputError(f"the rule {part!r} names no kind of operator{hint}")
+    return groups[name]
+
+
+def _type_patterns(module: nn.Module) -> list[str]:
+    return [_TYPE + base.__name__ for base in type(module).__mro__]
+
+
+def _covered(place: str, named: Named, ends: Mapping[str, str]) -> set[nn.Module]:
+    """The modules that one part of a pattern matches, and all inside them."""
+    if place in ENDS:
+        return {module for name, module in named if name == ends.get(place)}
+
+    def names(name: str, module: nn.Module) -> list[str]:
+        return _type_patterns(module) if place.startswith(_TYPE) else [name]
+
+    matched = [
+        module
+        for name, module in named
+        if any(one == place or fnmatchcase(one, place) for one in names(name, module))
+    ]
+    if not matched:
+        choices = {one for name, module in named for one in (name, *_type_patterns(module))}
+        hint = nearest(place, [*sorted(choices - {""}), *ENDS, *(_OP + kind for kind in KINDS)])
+        raise InputError(f"the rule {place!r} matches no layer{hint}")
+    return {inner for module in matched for inner in module.modules()}

@@ -7,7 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from mpbench.files import write_text
-from mpbench.report.rows import COLUMNS, FIGURES, THROUGHPUT_NOTE, Row, figures, setting
+from mpbench.report.rows import (
+    COLUMNS,
+    FIGURES,
+    THROUGHPUT_NOTE,
+    Row,
+    figures,
+    setting,
+    summarise,
+    telling_figures,
+)
 
 # An underscore inside a word is not markup, and model names are full of them.
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
@@ -29,18 +38,20 @@ def as_csv(rows: list[Row]) -> str:
 def as_markdown(rows: list[Row]) -> str:
     """The comparison first, then the columns that say how each cell ran."""
     lines = ["# Results", ""]
-    if rows:
-        lines += [
-            _escape(setting(max(rows, key=lambda row: row["samples"] or 0))),
-            THROUGHPUT_NOTE,
-            "",
-        ]
+    lines += [_escape(setting(rows)), THROUGHPUT_NOTE, ""] if rows else []
+    summaries = summarise(rows)
+    names = telling_figures(summaries)
     lines += _table(
-        ["model", "format", *FIGURES, "status"],
-        [[row["model"], row["format"], *figures(row), row["status"]] for row in rows],
+        ["model", "format", *names, "status"],
+        [[row["model"], row["format"], *figures(row, names), row["status"]] for row in summaries],
     )
-    details = [column for column in COLUMNS if column not in (*FIGURES, "status")]
-    lines += ["", "## Cells", "", *_table(details, [[row[c] for c in details] for row in rows])]
+    details = [column for column in COLUMNS if column == "top1" or column not in names]
+    lines += [
+        "",
+        "## Cells",
+        "",
+        *_table(details, [[_rounded(row[c]) for c in details] for row in rows]),
+    ]
     return "\n".join(lines) + "\n"
 
 
@@ -54,9 +65,11 @@ def _escape(text: str) -> str:
     return _MARKDOWN_SYNTAX.sub(r"\\\g<0>", " ".join(text.split()))
 
 
+def _rounded(value: Any) -> Any:
+    return round(value, 4) if isinstance(value, float) else value
+
+
 def _csv_field(value: Any) -> Any:
-    if isinstance(value, float):
-        return round(value, 4)
     # A spreadsheet would run text that starts like a formula.
     formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{value}" if formula else value
+    return f"'{value}" if formula else _rounded(value)

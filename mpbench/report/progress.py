@@ -21,7 +21,7 @@ from mpbench.train.loop import Advance
 class ProgressDisplay(Progress):
     """Bars on a terminal, and a line for each finished cell everywhere."""
 
-    def __init__(self, console: Console, cells: int) -> None:
+    def __init__(self, console: Console, cells: int, with_seeds: bool = False) -> None:
         name = Column(no_wrap=True, overflow="ellipsis", max_width=max(console.width - 36, 10))
         super().__init__(
             TextColumn("{task.description}", markup=False, table_column=name),
@@ -35,6 +35,7 @@ class ProgressDisplay(Progress):
             disable=not console.is_terminal,
         )
         self.computed = self.reused = 0
+        self._with_seeds = with_seeds
         self._cells = self.add_task("cells", total=cells)
 
     def say(self, text: str) -> None:
@@ -58,4 +59,5 @@ class ProgressDisplay(Progress):
         outcome = (
             f"top-1 {record.measured['top1']:.2f}%" if record.status == "ok" else record.status
         )
-        self.say(f"{cell.columns['model']} in {cell.columns['format']}: {outcome}")
+        name = "{model} in {format}" + ", seed {seed}" * self._with_seeds
+        self.say(f"{name.format(**cell.columns)}: {outcome}")

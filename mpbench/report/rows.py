@@ -1,5 +1,6 @@
 """The results table, rebuilt from a run's records."""
 
+from statistics import fmean, stdev
 from typing import Any
 
 from mpbench.suite.records import Record, Store
@@ -12,12 +13,15 @@ COLUMNS = (
     *("status", "error"),
     *("top1", "top5", "top1_diff", "agreement", "nonfinite"),
     *("samples", "batch_size", "device", "threads", "samples_per_sec", "slowdown"),
+    *("mac_coverage", "top1_tied", "fold_bn", "opt_spec", "eval_spec"),
 )
 THROUGHPUT_NOTE = "Throughput is the simulation's, not that of hardware built for the format."
 
 # The columns that people compare: heading, then format.
 FIGURES = {
     "top1": ("top-1", ".2f"),
+    "top1_sd": ("sd", ".2f"),
+    "top1_tied": ("tied", ".2f"),
     "top1_diff": ("vs fp32", "+.2f"),
     "top5": ("top-5", ".1f"),
     "agreement": ("agree", ".1f"),
@@ -42,17 +46,43 @@ def read_rows(store: Store) -> list[Row]:
     return rows
 
 
-def figures(row: Row) -> list[str]:
-    return [
-        "" if row[name] is None else format(row[name], form) for name, (_, form) in FIGURES.items()
-    ]
+def summarise(rows: list[Row]) -> list[Row]:
+    """A row for each model and format: the mean over the seeds that ended, and top-1's spread."""
+    groups: dict[tuple[str, str], list[Row]] = {}
+    for row in rows:
+        groups.setdefault((row["model"], row["format"]), []).append(row)
+    summaries = []
+    for group in groups.values():
+        values = {n: [row[n] for row in group if row.get(n) is not None] for n in FIGURES}
+        summary = group[0] | {name: fmean(own) if own else None for name, own in values.items()}
+        summary["top1_sd"] = stdev(values["top1"]) if len(values["top1"]) > 1 else None
+        if troubled := [row for row in group if row["status"] != "ok"]:
+            share = f" in {len(troubled)} of {len(group)} seeds" * (len(group) > 1)
+            summary |= {"status": troubled[0]["status"] + share, "error": troubled[0]["error"]}
+        summaries.append(summary)
+    return summaries
 
 
-def setting(row: Row) -> str:
-    """What a table of rows like this one measured."""
+def telling_figures(summaries: list[Row]) -> list[str]:
+    """The names of FIGURES, without those that would say nothing here."""
+    optional = {
+        "top1_sd": any(row["top1_sd"] is not None for row in summaries),
+        "top1_tied": any(row["operands"].startswith("wage") for row in summaries),
+    }
+    return [name for name in FIGURES if optional.get(name, True)]
+
+
+def figures(row: Row, names: list[str]) -> list[str]:
+    return ["" if row[name] is None else format(row[name], FIGURES[name][1]) for name in names]
+
+
+def setting(rows: list[Row]) -> str:
+    """What a table of these rows measured."""
+    row, seeds = max(rows, key=lambda row: row["samples"] or 0), {row["seed"] for row in rows}
     verb = "Trained and evaluated" if row["mode"] == "train" else "Evaluated"
     size = f"{row['samples']:,} samples of " if row["samples"] else ""
-    return f"{verb} on {size}{row['dataset']}; accuracy in percent."
+    means = f" Means of {len(seeds)} seeds; sd is top-1's sample standard deviation."
+    return f"{verb} on {size}{row['dataset']}; accuracy in percent.{means * (len(seeds) > 1)}"
 
 
 def _comparison(record: Record, baseline: Record | None) -> Row:

@@ -9,7 +9,15 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from mpbench.report.rows import FIGURES, THROUGHPUT_NOTE, Row, figures, setting
+from mpbench.report.rows import (
+    FIGURES,
+    THROUGHPUT_NOTE,
+    Row,
+    figures,
+    setting,
+    summarise,
+    telling_figures,
+)
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -35,11 +43,13 @@ def new_table(left: Iterable[str], right: Iterable[str] = ()) -> Table:
 
 def print_results(console: Console, rows: list[Row]) -> None:
     """One table a model, so that long names fit in 80 columns."""
-    for model, group in groupby(rows, lambda row: row["model"]):
+    summaries = summarise(rows)
+    names = telling_figures(summaries)
+    for model, group in groupby(summaries, lambda row: row["model"]):
         own = list(group)
-        table = new_table(["format"], (heading for heading, _ in FIGURES.values()))
+        table = new_table(["format"], (FIGURES[name][0] for name in names))
         for row in own:
-            shown = ["failed"] if row["status"] == "failed" else figures(row)
+            shown = ["failed"] if row["top1"] is None else figures(row, names)
             table.add_row(*map(plain, [row["format"], *shown]), style=_style(row))
         console.print()
         say(console, model, "bold")
@@ -49,7 +59,7 @@ def print_results(console: Console, rows: list[Row]) -> None:
             say(console, f"{', '.join(row['format'] for row in same)} {status}: {error}", "red")
     if rows:
         console.print()
-        say(console, setting(max(rows, key=lambda row: row["samples"] or 0)), "dim")
+        say(console, setting(rows), "dim")
         say(console, THROUGHPUT_NOTE, "dim")
 
 

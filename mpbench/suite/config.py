@@ -1,159 +1,105 @@
-"""A suite's settings, from a YAML file and from flags. Nothing here imports torch."""
+"""Puts a suite's file and its flags together, and checks them. Nothing here imports torch."""
 
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
-import yaml
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import ValidationError
 
 from mpbench.errors import InputError, nearest
-from mpbench.files import shipped
-from mpbench.formats import expand_grid, parse_spec
+from mpbench.suite.entries import check_recipe_name, entries_of
+from mpbench.suite.keys import FILE_KEYS, SHARED_KEYS, Config, Recipe
+from mpbench.suite.suite_file import Keys, SuiteReader, find_suite
 
 DEFAULT_SUITE = "default"
-MAX_FILE_BYTES = 256 * 1024
-MAX_NESTING = 8
-_NOTHING = ("", "~", "null", "Null", "NULL")
-
-
-def _entries(value: Any) -> Any:
-    """A list, from a list or from text with commas."""
-    items = value if isinstance(value, list) else [value]
-    if not all(isinstance(item, str) for item in items):
-        raise ValueError("it takes a list of names")
-    entries = [entry.strip() for item in items for entry in item.split(",") if entry.strip()]
-    if not entries:
-        raise ValueError("it is empty")
-    return entries
-
-
-def _rules(value: Any) -> Any:
-    """A mapping of patterns to specs, from a mapping or from a list of PATTERN=SPEC."""
-    rules: dict[str, Any] = {}
-    for item in value if isinstance(value, list) else [value]:
-        if isinstance(item, str):
-            pattern, _, spec = item.rpartition("=")
-            if not pattern:
-                raise ValueError(f"a rule is PATTERN=SPEC, as in 'fc=fp32', not {item!r}")
-            item = {pattern.strip(): spec}
-        if not isinstance(item, dict):
-            raise ValueError("it maps patterns to specs, as in 'fc: fp32'")
-        for pattern, spec in item.items():
-            rules.setdefault(pattern, spec)  # the first match wins
-    return rules
-
-
-def _spec(text: str) -> str:
-    parse_spec(text)
-    return text.strip().lower()
-
-
-SpecText = Annotated[str, AfterValidator(_spec)]
-Count = Annotated[int, Field(gt=0, lt=2**31)]
-Text = Annotated[str, Field(min_length=1)]
-
-
-class Config(BaseModel):
-    """Each field is a key of a suite file and a flag of `mpbench run`."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    models: Annotated[list[str], BeforeValidator(_entries)]
-    grid: Annotated[list[str], BeforeValidator(_entries), AfterValidator(expand_grid)]
-    data: Text = "fashion-mnist-subset"
-    mode: Literal["eval", "train"] = "eval"
-    layer: Annotated[dict[str, SpecText], BeforeValidator(_rules)] = {}
-    backward: SpecText | None = None
-    checkpoint: Text | None = None
-    epochs: Count = 3
-    lr: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 0.05
-    limit: Count | None = None
-    batch_size: Count = 64
-    device: Text = "auto"
-    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    out: Text
-
-    def as_yaml(self) -> str:
-        """A suite file that repeats the run."""
-        settings = {key: value for key, value in self if value not in (None, {}) and key != "out"}
-        return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
 
 
 def load_config(suite: str | None, flags: dict[str, Any]) -> Config:
-    """Flags that are not None win over the suite's keys."""
-    path = _find_suite(DEFAULT_SUITE if suite is None else suite, may_be_file=suite is not None)
-    settings, lines = _read_suite(path)
+    """Flags that are not None win over the suite's keys, and over its overrides."""
+    path = find_suite(suite or DEFAULT_SUITE, None if suite is None else Path())
+    reader = SuiteReader()
     given = {key: value for key, value in flags.items() if value is not None}
+    settings = {"out": str(Path("mpbench-runs", path.stem))} | _filled(reader.read(path)) | given
+
+    def place(keys: Keys) -> str:
+        if keys[0] in given:
+            return f"--{str(keys[0]).replace('_', '-')}"
+        name = next(key for key in reversed(keys) if isinstance(key, str))
+        return f"{reader.place_of(keys) or path}: {name}"
+
+    config, overrides = _validated(settings, (), place), {}
+    for pattern, own in config.overrides.items():
+        for key in set(own) & {*SHARED_KEYS, *FILE_KEYS}:
+            raise InputError(f"{place(('overrides', pattern, key))}: it is one for the whole suite")
+        overrides[pattern] = {key: value for key, value in _filled(own).items() if key not in given}
+        _validated(settings | overrides[pattern], ("overrides", pattern), place)
+    return config.model_copy(update={"overrides": overrides})
+
+
+def matches(pattern: str, names: Iterable[str]) -> bool:
+    return any(fnmatchcase(name.lower(), pattern.lower()) for name in names)
+
+
+def config_for(config: Config, names: list[str]) -> Config:
+    """With the overrides of the model that has these names. For each key the first match wins."""
+    own = [settings for pattern, settings in config.overrides.items() if matches(pattern, names)]
+    if not own:
+        return config
+    merged = {key: value for settings in reversed(own) for key, value in settings.items()}
+    return Config(**{key: getattr(config, key) for key in config.model_fields_set} | merged)
+
+
+def _filled(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def _validated(settings: dict[str, Any], within: Keys, place: Callable[[Keys], str]) -> Config:
     try:
-        return Config(**{"out": str(Path("mpbench-runs", path.stem)), **settings, **given})
+        config = Config(**settings)
     except ValidationError as errors:
-        error = errors.errors()[0]
-    key = str(error["loc"][0])
-    flag = f"--{key.replace('_', '-')}"
-    if error["type"] == "missing":
-        raise InputError(f"{path} has no {key!r}; add that key or give {flag}")
-    cause = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-    raise InputError(f"{flag if key in given else f'{path}, line {lines[key]}: {key}'}: {cause}")
-
-
-def _find_suite(name: str, may_be_file: bool) -> Path:
-    if may_be_file and Path(name).expanduser().is_file():
-        return Path(name).expanduser()
-    known = {path.stem: path for path in shipped("zoo_configs").glob("*.yaml")}
-    if name in known:
-        return known[name]
-    neighbours = map(str, Path(name).parent.glob("*.y*ml"))
-    raise InputError(f"there is no suite or file {name!r}{nearest(name, [*known, *neighbours])}")
-
-
-def _read_suite(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
-    """The file's settings, and the line of each."""
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise InputError(f"{path} is over {MAX_FILE_BYTES // 1024} KiB, too large for a suite")
+        raise InputError(_explain(errors, within, place)) from None
     try:
-        root = yaml.compose(path.read_bytes(), yaml.BaseLoader)
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        hint = "; quote a pattern that starts with *" if "alias" in str(error) else ""
-        raise InputError(f"{path}, line {line}: not valid YAML: {error.problem}{hint}") from None
-    except yaml.YAMLError:
-        raise InputError(f"{path} is not text in UTF-8; save it as that") from None
-    except RecursionError:
-        raise InputError(f"{path} nests more than {MAX_NESTING} levels deep") from None
-    if not isinstance(root, yaml.MappingNode):
-        raise InputError(f"{path} should hold keys and values, such as 'grid: [e4m2, e5m10]'")
-    settings = _Reader(path).value(root, 0)
-    lines = {key.value: key.start_mark.line + 1 for key, _ in root.value}
-    for key in settings:
-        if key not in Config.model_fields:
-            hint = nearest(key.lower(), Config.model_fields)
-            raise InputError(f"{path}, line {lines[key]}: there is no key {key!r}{hint}")
-    return {key: value for key, value in settings.items() if value not in _NOTHING}, lines
+        for name in config.recipes:
+            keys: Keys = ("recipes", name)
+            check_recipe_name(name)
+        keys = ("grid",)
+        entries = entries_of(config)
+    except InputError as error:
+        raise InputError(f"{place((*within, *keys))}: {error}") from None
+    for entry in entries:
+        entry.check_mode(config.mode)
+    _check_together(config)
+    return config
 
 
-class _Reader:
-    """Leaves scalars as text, so that a layer named 1.10 does not become the number 1.1."""
+def _explain(errors: ValidationError, within: Keys, place: Callable[[Keys], str]) -> str:
+    # A misspelt key also leaves the right one missing, and is the better thing to report.
+    error = min(errors.errors(), key=lambda error: error["type"] != "extra_forbidden")
+    keys = (*within, *error["loc"])
+    key, where = str(keys[-1]), place(keys).removesuffix(f": {keys[-1]}")
+    if error["type"] == "extra_forbidden":
+        known = Recipe.model_fields if keys[0] == "recipes" else [*Config.model_fields, "include"]
+        return f"{where}: there is no key {key!r}{nearest(key.lower(), known)}"
+    if error["type"] == "missing" and isinstance(keys[-1], str):
+        return f"{where} has no {key!r}; add that key" + f" or give --{key}" * (len(keys) == 1)
+    if error["type"] in ("model_type", "dict_type"):
+        return f"{place(keys)}: it should hold keys and values"
+    cause = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    return f"{place(keys)}: {cause}"
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.budget = MAX_FILE_BYTES  # aliases may not make more than a file could hold
 
-    def value(self, node: yaml.Node, depth: int) -> Any:
-        self.budget -= 1 + (len(node.value) if isinstance(node, yaml.ScalarNode) else 0)
-        if depth > MAX_NESTING or self.budget < 0:
-            raise self.error(node, "it nests too deeply or repeats too much")
-        if isinstance(node, yaml.ScalarNode):
-            return node.value
-        if isinstance(node, yaml.SequenceNode):
-            return [self.value(item, depth + 1) for item in node.value]
-        mapping = {}
-        for key, item in node.value:
-            if not isinstance(key, yaml.ScalarNode):
-                raise self.error(key, "a key must be a name")
-            if key.value in mapping:
-                raise self.error(key, f"the key {key.value!r} is there twice")
-            mapping[key.value] = self.value(item, depth + 1)
-        return mapping
-
-    def error(self, node: yaml.Node, cause: str) -> InputError:
-        return InputError(f"{self.path}, line {node.start_mark.line + 1}: {cause}")
+def _check_together(config: Config) -> None:
+    """Refuses settings that would otherwise be ignored."""
+    if config.use_ema and not config.checkpoint:
+        raise InputError("--use-ema needs --checkpoint")
+    if config.pretrained and config.checkpoint:
+        raise InputError("--pretrained and --checkpoint both give weights; keep one")
+    if config.input_size and (config.in_chans or config.img_size):
+        raise InputError(
+            "--input-size holds both --in-chans and --img-size; keep one or the others"
+        )
+    if config.input_size and config.input_size[0] not in (1, 3):
+        raise InputError("--input-size starts with the channels, which are 1 or 3")
+    if bool(config.decay_milestones) != (config.sched == "multistep"):
+        raise InputError("--sched multistep and --decay-milestones go together")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from mpbench.errors import InputError
-from mpbench.files import write_text
+from mpbench.files import check_version, write_text
 
 RECORD_VERSION = 1
 _INDEX = "cells.json"
@@ -74,6 +74,5 @@ def _read(path: Path) -> dict[str, Any] | None:
         version = int(contents.pop("version"))
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, AttributeError):
         return None
-    if version > RECORD_VERSION:
-        raise InputError(f"{path} has format version {version}; upgrade mpbench to read it")
+    check_version(path, version, RECORD_VERSION)
     return contents

@@ -1,6 +1,8 @@
 """Fits a model to a data set: its inputs, its outputs, and where its weights come from."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
@@ -8,123 +10,197 @@ import torch
 from torch import nn
 
 from mpbench.errors import InputError, first_line
-from mpbench.quant.rules import Rules, layers_with_weights
-from mpbench.suite.config import Config
+from mpbench.suite.entries import Entry, entries_of
+from mpbench.suite.keys import Config
 from mpbench.train.loop import logits_of
 from mpbench.zoo.data import Data
 from mpbench.zoo.inputs import Preprocessing, own_preprocessing
-from mpbench.zoo.models import Model, find_models, synsets
-from mpbench.zoo.weights import State, misfit, read_weights
-
-MAX_CELLS = 100_000
+from mpbench.zoo.models import FactoryModel, Model, synsets
+from mpbench.zoo.weights import State, Weights, misfit, read_weights
 
 
 @dataclass(frozen=True)
 class Subject:
     label: str  # as the user typed it
     model: Model
-    weights: Literal["pretrained", "checkpoint", "fresh"]
+    config: Config  # with the model's overrides
+    # "features" is pretrained weights under a fresh classifier.
+    weights: Literal["pretrained", "checkpoint", "features", "fresh"]
     preprocessing: Preprocessing
     classes: int
     outputs: list[int]  # the model's output for each class of the data
     state: State | None = None
 
+    @cached_property
+    def entries(self) -> list[Entry]:
+        return entries_of(self.config)
+
+    @property
+    def is_trained(self) -> bool:
+        return self.weights in ("pretrained", "checkpoint")
+
     def create(self, seed: int) -> nn.Module:
         """The model with its own weights; fresh ones come from `seed`."""
-        if self.weights == "pretrained":
-            return self.model.pretrained()
+        size, state = self.preprocessing.input_size, self.state or {}
         torch.manual_seed(seed)
-        try:
+        if self.weights == "pretrained" and not isinstance(self.model, FactoryModel):
+            network = self.model.pretrained(size)
+        else:
             network = self.skeleton()
-            with torch.no_grad():
-                logits_of(network.eval(), torch.zeros(1, *self.preprocessing.input_size))
-        except (RuntimeError, AssertionError, ValueError) as error:
-            size = "x".join(map(str, self.preprocessing.input_size))
-            raise InputError(
-                f"{self.label} cannot take {size} images ({first_line(error)})"
-            ) from None
-        if self.state is not None:
-            network.load_state_dict(network.state_dict() | self.state)
+        own = network.state_dict()
+        if self.weights == "features":
+            known = self.model.pretrained(size).state_dict().items()
+            state = {name: t for name, t in known if name in own and t.shape == own[name].shape}
+        network.load_state_dict(own | state)
+        self.try_out(network)
         return network
 
     def skeleton(self) -> nn.Module:
-        return self.model.create(self.preprocessing.input_size, self.classes)
+        """The model's layers, with nothing downloaded."""
+        size = self.preprocessing.input_size
+        if isinstance(self.model, FactoryModel):
+            return self.model.create(size, self.classes, self.config.pretrained)
+        try:
+            return self.model.create(size, self.classes)
+        except (RuntimeError, AssertionError, ValueError, TypeError) as error:
+            raise self._size_error(error) from None
+
+    def example(self, samples: int = 1) -> torch.Tensor:
+        generator = torch.Generator().manual_seed(0)
+        return torch.randn(samples, *self.preprocessing.input_size, generator=generator)
+
+    def try_out(self, network: nn.Module) -> None:
+        try:
+            with torch.no_grad():
+                shape = tuple(logits_of(network.cpu().eval(), self.example()).shape)
+        except (RuntimeError, AssertionError, ValueError) as error:
+            raise self._size_error(error) from None
+        if shape != (1, self.classes):
+            raise InputError(
+                f"{self.label} gives outputs of shape {shape[1:]} where {self.classes} classes are "
+                "expected; if they are the right ones, give --num-classes and --class-map"
+            )
+
+    def _size_error(self, error: Exception) -> InputError:
+        size = "x".join(map(str, self.preprocessing.input_size))
+        return InputError(
+            f"{self.label} cannot take {size} images ({first_line(error)}); "
+            "--img-size and --in-chans set another size"
+        )
 
 
-def plan_subjects(config: Config, named: dict[str, Model], data: Data) -> list[Subject]:
-    """Raises for all that can be known to be wrong before any weights are fetched or trained."""
-    if config.mode == "train" and data.train is None:
-        raise InputError(f"--mode train needs a training split, and {data.name} has no train/")
-    checkpoint = read_weights(Path(config.checkpoint).expanduser()) if config.checkpoint else None
-    subjects = [
-        _from_checkpoint(label, model, data, *checkpoint)
-        if checkpoint
-        else _plan(label, model, data, config)
-        for label, model in named.items()
-    ]
-    if config.layer:
-        rules = Rules.parse("fp32", None, config.layer)
-        for subject in subjects:
-            network = subject.skeleton()
-            try:
-                rules.assign(network, layers_with_weights(network))
-            except InputError as error:
-                raise InputError(f"in {subject.label}, {error}") from None
-    return subjects
+def plan_subject(label: str, model: Model, data: Data, config: Config) -> Subject:
+    """Fetches no weights, and trains none."""
+    own = _for_the_data(label, model, data, config)
+    if config.checkpoint:
+        weights = read_weights(Path(config.checkpoint).expanduser(), config.use_ema)
+        return _from_checkpoint(own, data, weights)
+    if config.pretrained and isinstance(model, FactoryModel):
+        return replace(_imagenet_first(own, data)[0], weights="pretrained")
+    known = model.pretrained_classes
+    if config.pretrained and not known:
+        raise InputError(f"{label} has no pretrained weights")
+    preprocessing = _resized(model.preprocessing, config)
+    outputs = _outputs(data, known, config)
+    if outputs and (config.mode == "eval" or config.pretrained):
+        return Subject(label, model, config, "pretrained", preprocessing, len(known), outputs)
+    if data.train is None:
+        raise InputError(_why_untrained(label, model, data, config))
+    return (
+        replace(own, weights="features", preprocessing=preprocessing) if config.pretrained else own
+    )
 
 
-def name_models(config: Config) -> dict[str, Model]:
-    """The suite's models by label, which is the name as typed unless that was a wildcard."""
-    labels: dict[Model, str] = {}
-    for text in config.models:
-        for model in find_models(text):
-            labels.setdefault(model, text if text.lower() == model.name else str(model))
-    if len(labels) * len(config.grid) > MAX_CELLS:
-        raise InputError(f"the suite has more than {MAX_CELLS} cells")
-    return {label: model for model, label in labels.items()}
+def _why_untrained(label: str, model: Model, data: Data, config: Config) -> str:
+    known, lacking = model.pretrained_classes, f"and {data.name} has no train/ split to train on"
+    if not known:
+        own = ", or --pretrained if it loads its own" * isinstance(model, FactoryModel)
+        return f"{label} has no pretrained weights, {lacking}; give --checkpoint{own}"
+    if config.num_classes not in (None, len(known)):
+        return f"{label}'s weights have {len(known)} classes, not {config.num_classes}, {lacking}"
+    stranger = next(name for name in data.classes if name not in known)
+    remedy = "name the classes by ImageNet synset, or give --class-map or --checkpoint"
+    if all(map(str.isdecimal, data.classes)):
+        remedy = f"if the labels are the numbers of its outputs, give --num-classes {len(known)}"
+    return f"{label}'s weights have no class {stranger!r}, {lacking}; {remedy}"
 
 
-def _outputs(data: Data, model_classes: list[str]) -> list[int] | None:
-    """Where the data's classes are among the model's, if they all are."""
-    place = {name: index for index, name in enumerate(model_classes)}
+def _outputs(data: Data, known: list[str], config: Config) -> list[int] | None:
+    """Where the data's classes are among a model's, if they all are."""
+    if config.num_classes not in (None, len(known)):
+        return None
+    place = {name: index for index, name in enumerate(known)}
+    if data.mapped and (len(data.classes) == len(known) or config.num_classes):
+        place = {name: index for index, name in enumerate(data.classes[: len(known)])}
+    elif config.num_classes and data.train is None:
+        place |= {str(index): index for index in range(len(known))}
     return [place[name] for name in data.classes] if place.keys() >= set(data.classes) else None
 
 
-def _for_the_data(label: str, model: Model, data: Data) -> Subject:
+def _resized(preprocessing: Preprocessing, config: Config) -> Preprocessing:
+    channels, *sides = config.input_size or preprocessing.input_size
+    sides = [config.img_size] * 2 if config.img_size else sides
+    found = preprocessing.with_channels(config.in_chans or channels)
+    channels = found.input_size[0]
+    for flag, values in (("--mean", config.mean), ("--std", config.std)):
+        if len(values) not in (0, 1, channels):
+            raise InputError(f"{flag} has {len(values)} values for {channels} channel(s)")
+    mean, std = (tuple(v * (channels // len(v))) if v else None for v in (config.mean, config.std))
+    return replace(
+        found,
+        input_size=(channels, *sides),
+        mean=mean or found.mean,
+        std=std or found.std,
+        crop_pct=config.crop_pct or found.crop_pct,
+    )
+
+
+def _for_the_data(label: str, model: Model, data: Data, config: Config) -> Subject:
     preprocessing = own_preprocessing(data, model.needs_colour) or model.preprocessing
     count = len(data.classes)
-    return Subject(label, model, "fresh", preprocessing, count, list(range(count)))
+    if (config.num_classes or count) < count:
+        raise InputError(f"--num-classes is {config.num_classes}, and {data.name} has {count}")
+    sized, classes = _resized(preprocessing, config), config.num_classes or count
+    return Subject(label, model, config, "fresh", sized, classes, list(range(count)))
 
 
-def _plan(label: str, model: Model, data: Data, config: Config) -> Subject:
-    known = model.pretrained_classes
-    if config.mode == "eval" and (outputs := _outputs(data, known)):
-        return Subject(label, model, "pretrained", model.preprocessing, len(known), outputs)
-    if data.train is None:
-        stranger = next(name for name in data.classes if name not in known)
-        cause = f"weights with no class {stranger!r}" if known else "no pretrained weights"
+def _imagenet_first(own: Subject, data: Data) -> list[Subject]:
+    """What weights from elsewhere may have outputs for: ImageNet's classes, or the data's own."""
+    imagenet = own.model.pretrained_classes or synsets("imagenet-1k")
+    outputs = _outputs(data, imagenet, own.config)
+    if not outputs:
+        return [own]
+    preprocessing = _resized(own.model.preprocessing, own.config)
+    return [replace(own, preprocessing=preprocessing, classes=len(imagenet), outputs=outputs), own]
+
+
+def _from_checkpoint(own: Subject, data: Data, weights: Weights) -> Subject:
+    choices = _imagenet_first(own, data)
+    if weights.preprocessing and weights.classes:
+        outputs = _outputs(
+            data, weights.classes, own.config.model_copy(update={"num_classes": None})
+        )
+        if not outputs:
+            stranger = next(name for name in data.classes if name not in weights.classes)
+            raise InputError(f"the checkpoint has no class {stranger!r}, which {data.name} has")
+        sized, classes = _resized(weights.preprocessing, own.config), len(weights.classes)
+        choices = [replace(own, preprocessing=sized, classes=classes, outputs=outputs)]
+    for choice in choices:
+        if not (cause := misfit(choice.skeleton(), weights.state)):
+            if choice is own:
+                _check_class_order(data)
+            return replace(choice, weights="checkpoint", state=weights.state)
+    raise InputError(f"the checkpoint does not fit {own.label} on {data.name}: {cause}")
+
+
+def _check_class_order(data: Data) -> None:
+    """torchvision numbers class folders in plain order, and timm with numbers read as numbers."""
+
+    def as_timm(name: str) -> list[str | int]:
+        return [int(s) if s.isdecimal() else s for s in re.split(r"(\d+)", name.lower())]
+
+    if not data.mapped and list(data.classes) != sorted(data.classes, key=as_timm):
         raise InputError(
-            f"{label} has {cause}, and {data.name} has no train/ split to train on; "
-            "give --checkpoint, or name the class folders by ImageNet synset for a pretrained model"
+            f"timm and torchvision put the classes of {data.name} in different orders; "
+            "give --class-map, with the order that the checkpoint was trained in"
         )
-    return _for_the_data(label, model, data)
-
-
-def _from_checkpoint(
-    label: str, model: Model, data: Data, state: State, saved: Preprocessing | None
-) -> Subject:
-    """The checkpoint has an output for each class of the data, or for each of ImageNet's."""
-    own = _for_the_data(label, model, data)
-    if saved and not data.test.in_files and saved.input_size != own.preprocessing.input_size:
-        raise InputError(f"the checkpoint was trained on images of another size than {data.name}'s")
-    choices = [(own.preprocessing, own.classes, own.outputs)]
-    imagenet = model.pretrained_classes or synsets("imagenet-1k")
-    if outputs := _outputs(data, imagenet):
-        choices.insert(0, (model.preprocessing, len(imagenet), outputs))
-    for preprocessing, classes, outputs in choices:
-        subject = Subject(
-            label, model, "checkpoint", saved or preprocessing, classes, outputs, state
-        )
-        if not (cause := misfit(subject.skeleton(), state)):
-            return subject
-    raise InputError(f"the checkpoint does not fit {label} on {data.name}: {cause}")

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from mpbench.train.loop import Advance, Samples, Throughput, logits_of
+from mpbench.train.loop import Advance, Batches, Throughput, logits_of
 
 NO_PREDICTION = -1  # for a sample with a logit that is not finite
-_LEAST_TIMED_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -17,47 +16,54 @@ class Evaluation:
     predictions: list[int]
     top1: float
     top5: float
+    top1_tied: float
     nonfinite: float
     samples_per_sec: float | None
 
 
-def score(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Each prediction, and whether the label is in the top five. Ties go to lower classes."""
+def score(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each prediction, and whether the label is in the top five and among the tied best."""
     finite = logits.isfinite().all(1)
-    best = logits.argsort(dim=1, descending=True, stable=True)[:, :5]
-    return best[:, 0].where(finite, NO_PREDICTION), (best == labels[:, None]).any(1) & finite
+    best = logits.argsort(dim=1, descending=True, stable=True)[:, :5]  # a tie goes to the lowest
+    tied = logits.gather(1, labels[:, None])[:, 0] == logits.amax(1)
+    in_top5 = (best == labels[:, None]).any(1)
+    return best[:, 0].where(finite, NO_PREDICTION), in_top5 & finite, tied & finite
 
 
 @torch.no_grad()
 def evaluate(
-    model: nn.Module, samples: Samples, batch_size: int, device: torch.device, advance: Advance
+    model: nn.Module,
+    batches: Batches,
+    device: torch.device,
+    advance: Advance = lambda samples: None,
+    least_seconds: float = 0,
 ) -> Evaluation:
+    """The first batch runs again until the throughput rests on `least_seconds` of work."""
     model.eval()
-    throughput = Throughput(device)
+    throughput, scores, first = Throughput(device), [], None
 
-    def run(indices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        images, labels = samples.batch(indices)
-        images = images.to(device)
+    def run(images: Tensor) -> Tensor:
         with throughput.timing(len(images)):
-            logits = logits_of(model, images)
-        return labels, *score(logits.cpu(), labels)
+            return logits_of(model, images)
 
-    batches, scores = torch.arange(len(samples)).split(batch_size), []
-    for indices in batches:
-        scores.append(run(indices))
-        advance(len(indices))
-    while throughput.seconds < _LEAST_TIMED_SECONDS:
-        run(batches[0])
+    for images, labels in batches:
+        images, labels = images.to(device), labels.cpu()
+        first = images if first is None else first
+        scores.append((labels, *score(run(images).cpu(), labels)))
+        advance(len(labels))
+    while first is not None and throughput.seconds < least_seconds:
+        run(first)
 
     def percent(hits: Tensor) -> float:
         return 100 * int(hits.sum()) / len(hits)
 
-    labels, predictions, in_top5 = map(torch.cat, zip(*scores, strict=True))
+    labels, predictions, in_top5, tied = map(torch.cat, zip(*scores, strict=True))
     return Evaluation(
         labels.tolist(),
         predictions.tolist(),
         top1=percent(predictions == labels),
         top5=percent(in_top5),
+        top1_tied=percent(tied),
         nonfinite=percent(predictions == NO_PREDICTION),
         samples_per_sec=throughput.per_second,
     )

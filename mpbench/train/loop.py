@@ -1,22 +1,15 @@
 """What training and evaluation share."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
 Advance = Callable[[int], None]  # told of each batch's samples when they are done
-
-
-class Samples(Protocol):
-    def __len__(self) -> int: ...
-
-    def batch(self, indices: Tensor) -> tuple[Tensor, Tensor]:
-        """Inputs and labels."""
+Batches = Iterable[Sequence[Tensor]]  # of inputs and labels
 
 
 def logits_of(model: nn.Module, images: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Indices = NDArray[np.int64]
+TEST_NAMES = ("val", "validation", "valid", "test")
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,3 +57,4 @@ class Data:
     classes: tuple[str, ...]
     test: Split
     train: Split | None = None
+    mapped: bool = False  # a class map has put the classes in the order of the model's outputs

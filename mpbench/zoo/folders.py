@@ -1,4 +1,4 @@
-"""Image folders: one subfolder a class, optionally inside train/ and val/."""
+"""Image folders: a subfolder for each class, perhaps inside train/ and val/, or a label file."""
 
 import os
 from pathlib import Path
@@ -7,16 +7,30 @@ import numpy as np
 from PIL import Image
 
 from mpbench.errors import InputError, first_line
-from mpbench.zoo.data import Data, Split
+from mpbench.zoo.data import TEST_NAMES, Data, Split
+from mpbench.zoo.labels import MAX_CLASSES, comparable, read_labels
 
 EXTENSIONS = (".jpg", ".jpeg", ".png", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp", ".gif")
-_TEST_NAMES = ("val", "validation", "valid", "test")
+LABEL_SUFFIXES = (".csv", ".tsv")
 _SYSTEM_NAMES = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 
 
 def read_folder(folder: Path) -> Data:
+    files = sorted(path for path in folder.iterdir() if path.is_file() and _visible(path.name))
+    tables = [path for path in files if path.suffix.lower() in LABEL_SUFFIXES]
+    loose = any(path.suffix.lower() in EXTENSIONS for path in files)
+    # One subfolder, such as images/, is no set of classes.
+    if tables and len(_subfolders(folder)) < 2:
+        if len(tables) > 1:
+            raise InputError(f"{folder} has several label files; give one as --data {tables[0]}")
+        return read_label_file(tables[0])
+    if loose and not _subfolders(folder):
+        raise InputError(
+            f"the images in {folder} have no labels: put them in a subfolder for each class, "
+            "or add a labels.csv of file names and labels"
+        )
     inside = {path.name.lower(): path for path in _subfolders(folder)}
-    test_folder = next((inside[name] for name in _TEST_NAMES if name in inside), None)
+    test_folder = next((inside[name] for name in TEST_NAMES if name in inside), None)
     if test_folder is None and "train" in inside and _subfolders(inside["train"]):
         raise InputError(f"{folder} has train/ but no val/ or test/ to evaluate on")
     test = _files_by_class(test_folder or folder)
@@ -26,6 +40,24 @@ def read_folder(folder: Path) -> Data:
     if strangers := [name for name in test if name not in train]:
         raise InputError(f"{test_folder} has the class {strangers[0]!r}, which train/ lacks")
     return Data(folder.name, tuple(train), _split(test, list(train)), _split(train, list(train)))
+
+
+def read_label_file(path: Path) -> Data:
+    """Labels that are all whole numbers are the classes' own numbers."""
+    found = read_labels(path, _images_under(path.parent, ()))
+    if not found["test"]:
+        raise InputError(f"{path} has no val or test rows to evaluate on")
+    classes = sorted({label for labels in found.values() for label in labels.values()})
+    if all(name.isdecimal() and len(name) < len(str(MAX_CLASSES)) for name in classes):
+        classes = list(map(str, range(max(map(int, classes)) + 1)))
+    place = {name: i for i, name in enumerate(classes)}
+
+    def split(labels: dict[Path, str]) -> Split:
+        images = sorted(labels, key=lambda image: (place[labels[image]], image))
+        return Split(np.array(images, object), np.array([place[labels[i]] for i in images]))
+
+    train = split(found["train"]) if found["train"] else None
+    return Data(path.parent.name, tuple(classes), split(found["test"]), train)
 
 
 def open_image(path: Path, decode: bool = True) -> Image.Image:
@@ -42,7 +74,7 @@ def open_image(path: Path, decode: bool = True) -> Image.Image:
 
 
 def _visible(name: str) -> bool:
-    return not name.startswith(".") and name not in _SYSTEM_NAMES
+    return not name.startswith((".", "~$")) and name not in _SYSTEM_NAMES
 
 
 def _subfolders(folder: Path) -> list[Path]:
@@ -50,11 +82,11 @@ def _subfolders(folder: Path) -> list[Path]:
 
 
 def _files_by_class(folder: Path) -> dict[str, list[Path]]:
-    found = {path.name: _images_under(path, ()) for path in _subfolders(folder)}
+    found = {comparable(path.name): _images_under(path, ()) for path in _subfolders(folder)}
     if not any(found.values()):
         raise InputError(
             f"{folder} holds no data set: expected a subfolder of images for each class, "
-            "MNIST's IDX files, or CIFAR's unpacked batches"
+            "a label file in CSV, MNIST's IDX files, or CIFAR's unpacked batches"
         )
     return found
 

@@ -1,10 +1,10 @@
-"""Turns a split into the batches that one model takes."""
+"""Turns a split into the images that one model takes."""
 
 import math
 import shutil
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import IO, Any
 
@@ -12,6 +12,7 @@ import numpy as np
 import timm
 import torch
 from torch import Tensor
+from torchvision.transforms.functional import rgb_to_grayscale
 
 from mpbench.files import cache_dir
 from mpbench.zoo.data import Data, Split
@@ -32,6 +33,12 @@ class Preprocessing:
     crop_pct: float = 1.0
     crop_mode: str = "center"
 
+    def with_channels(self, count: int) -> "Preprocessing":
+        if count == self.input_size[0]:
+            return self
+        mean, std = ((round(sum(v) / len(v), 4),) * count for v in (self.mean, self.std))
+        return replace(self, input_size=(count, *self.input_size[1:]), mean=mean, std=std)
+
 
 def own_preprocessing(data: Data, needs_colour: bool) -> Preprocessing | None:
     """The data's own size, if it has one. Arrays also give their own mean and deviation."""
@@ -44,9 +51,8 @@ def own_preprocessing(data: Data, needs_colour: bool) -> Preprocessing | None:
         return Preprocessing((3, height, width))
     pixels = split.sample(2000, 0).images.astype(np.float64) / 255
     mean, std = pixels.mean((0, 2, 3)).round(4), pixels.std((0, 2, 3)).round(4).clip(1e-4)
-    copies = 3 if needs_colour and len(mean) == 1 else 1
-    size = (len(mean) * copies, *pixels.shape[2:])
-    return Preprocessing(size, tuple(mean.tolist() * copies), tuple(std.tolist() * copies))
+    own = Preprocessing(pixels.shape[1:], tuple(mean.tolist()), tuple(std.tolist()))
+    return own.with_channels(3) if needs_colour else own
 
 
 class Inputs:
@@ -56,20 +62,23 @@ class Inputs:
         """`outputs` gives the model's output for each class of the data set."""
         self.labels = torch.tensor(outputs)[torch.from_numpy(split.labels)]
         self._split, self._preprocessing = split, preprocessing
-        self._mean = torch.tensor(preprocessing.mean).view(-1, 1, 1)
-        self._std = torch.tensor(preprocessing.std).view(-1, 1, 1)
         self._image_bytes = math.prod(preprocessing.input_size)
         self._places: dict[int, int] = {}
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def batch(self, indices: Tensor) -> tuple[Tensor, Tensor]:
+    def pixels(self, indices: Tensor) -> Tensor:
+        """From 0 to 1, in the model's size. A grey array keeps its one channel."""
         if self._split.in_files:
-            pixels = self._read(indices.tolist())
-        else:
-            pixels = torch.from_numpy(self._split.images[indices.numpy()])
-        return (pixels / 255 - self._mean) / self._std, self.labels[indices]
+            return self._read(indices.tolist()) / 255
+        pixels = torch.from_numpy(self._split.images[indices.numpy()]) / 255
+        channels, *size = self._preprocessing.input_size
+        if channels == 1 and pixels.shape[1] == 3:
+            pixels = rgb_to_grayscale(pixels)
+        if list(pixels.shape[2:]) != size:
+            pixels = torch.nn.functional.interpolate(pixels, size, mode="bilinear", antialias=True)
+        return pixels
 
     def _read(self, indices: list[int]) -> Tensor:
         file, room = self._store

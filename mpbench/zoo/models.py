@@ -1,9 +1,18 @@
-"""The model registry: our own models, timm's and torchvision's."""
+"""The model registry: our own models, timm's, torchvision's, and users' factories."""
 
+import hashlib
+import importlib
+import inspect
+import operator
+import os
+import re
+import sys
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from fnmatch import fnmatchcase
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import timm
@@ -13,8 +22,6 @@ from torch import nn
 from mpbench.errors import InputError, first_line, nearest
 from mpbench.zoo import small
 from mpbench.zoo.inputs import Preprocessing
-
-_WILDCARDS = frozenset("*?[")
 
 
 @dataclass(frozen=True)
@@ -53,12 +60,12 @@ class Model(ABC):
     def create(self, input_size: tuple[int, ...], classes: int) -> nn.Module:
         """The model with fresh weights."""
 
-    def _download(self) -> nn.Module:
-        raise NotImplementedError
+    def _download(self, input_size: tuple[int, ...]) -> nn.Module:
+        raise InputError("it has none")
 
-    def pretrained(self) -> nn.Module:
+    def pretrained(self, input_size: tuple[int, ...] | None = None) -> nn.Module:
         try:
-            return self._download()
+            return self._download(input_size or self.preprocessing.input_size)
         except Exception as error:  # each hub and HTTP library has its own
             raise InputError(f"cannot fetch the weights of {self} ({first_line(error)})") from error
 
@@ -111,12 +118,14 @@ class TimmModel(Model):
         return Preprocessing(**{field.name: config[field.name] for field in fields(Preprocessing)})
 
     def create(self, input_size: tuple[int, ...], classes: int) -> nn.Module:
-        fixed = self._config.get("fixed_input_size") and input_size != self.preprocessing.input_size
-        sized = {"img_size": input_size[1:]} if fixed else {}
-        return timm.create_model(self.name, num_classes=classes, **sized)
+        return timm.create_model(self.name, num_classes=classes, **self._sized(input_size))
 
-    def _download(self) -> nn.Module:
-        return timm.create_model(self.name, pretrained=True)
+    def _download(self, input_size: tuple[int, ...]) -> nn.Module:
+        return timm.create_model(self.name, pretrained=True, **self._sized(input_size))
+
+    def _sized(self, input_size: tuple[int, ...]) -> dict[str, Any]:
+        fixed = self._config.get("fixed_input_size") and input_size != self.preprocessing.input_size
+        return {"in_chans": input_size[0], **({"img_size": input_size[1:]} if fixed else {})}
 
 
 class TorchvisionModel(Model):
@@ -156,8 +165,58 @@ class TorchvisionModel(Model):
         options = {"init_weights": True} if self.name in ("googlenet", "inception_v3") else {}
         return torchvision.models.get_model(self.name, num_classes=classes, **options)
 
-    def _download(self) -> nn.Module:
+    def _download(self, input_size: tuple[int, ...]) -> nn.Module:
         return torchvision.models.get_model(self.name, weights=self._weights, progress=False)
+
+
+class FactoryModel(Model):
+    """`package.module:factory`. The factory gets those of timm's arguments that it names."""
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return []
+
+    @property
+    def library_version(self) -> str:
+        source = getattr(sys.modules[self.name.partition(":")[0]], "__file__", None)
+        return hashlib.sha256(Path(source).read_bytes()).hexdigest()[:16] if source else ""
+
+    @property
+    def factory(self) -> Callable[..., Any]:
+        module, _, attribute = self.name.partition(":")
+        if os.getcwd() not in sys.path:  # last, so that it hides no installed package
+            sys.path.append(os.getcwd())
+        try:
+            found = importlib.import_module(module)
+        except Exception as error:  # the user's module may raise anything
+            hint = nearest(f"{module}:", ["timm:", "torchvision:"], cutoff=0.7)
+            raise InputError(f"cannot import {module!r} ({first_line(error)}){hint}") from None
+        try:
+            return operator.attrgetter(attribute)(found)
+        except AttributeError:
+            choices = (name for name, value in vars(found).items() if callable(value))
+            raise InputError(
+                f"{module} has no {attribute!r}{nearest(attribute, choices)}"
+            ) from None
+
+    def create(
+        self, input_size: tuple[int, ...], classes: int, pretrained: bool = False
+    ) -> nn.Module:
+        offered = {
+            "num_classes": classes,
+            "in_chans": input_size[0],
+            "img_size": input_size[1] if input_size[1] == input_size[2] else input_size[1:],
+            "pretrained": pretrained,
+        }
+        factory = self.factory
+        try:
+            named = inspect.signature(factory).parameters
+            model = factory(**{name: value for name, value in offered.items() if name in named})
+        except Exception as error:
+            raise InputError(f"{self} failed ({first_line(error)})") from error
+        if not isinstance(model, nn.Module):
+            raise InputError(f"{self} returned {type(model).__name__}, not a torch.nn.Module")
+        return model
 
 
 LIBRARIES: tuple[type[Model], ...] = (OwnModel, TimmModel, TorchvisionModel)
@@ -187,10 +246,18 @@ def list_models(pattern: str = "*") -> list[Model]:
     ]
 
 
+def is_wildcard(text: str) -> bool:
+    return not frozenset("*?[").isdisjoint(text)
+
+
 def find_models(text: str) -> list[Model]:
     """The models that one entry of `--models` names."""
     libraries, bare = _split_prefix(text)
-    if _WILDCARDS.isdisjoint(bare):
+    if libraries is LIBRARIES and re.fullmatch(r"\w[\w.]*:[\w.]+", text):
+        if not callable(FactoryModel(text).factory):
+            raise InputError(f"{text} is not a function or a class")
+        return [FactoryModel(text)]
+    if not is_wildcard(bare):
         found = [library(bare) for library in libraries if library.has(bare)][:1]
     else:
         found = list_models(text)

@@ -9,7 +9,8 @@ from mpbench.errors import InputError, first_line, nearest
 from mpbench.files import cache_dir
 from mpbench.zoo.arrays import SUBSET_NAME, read_arrays, read_subset
 from mpbench.zoo.data import Data
-from mpbench.zoo.folders import read_folder
+from mpbench.zoo.folders import LABEL_SUFFIXES, read_folder, read_label_file
+from mpbench.zoo.labels import apply_class_map
 
 DOWNLOADS = {
     "fashion-mnist": "FashionMNIST",
@@ -19,26 +20,33 @@ DOWNLOADS = {
 }
 
 
-def load_data(name: str) -> Data:
-    """A folder if there is one of that name, and otherwise a known data set."""
+def load_data(name: str, class_map: str | None = None) -> Data:
+    """A folder or a label file if there is one of that name, and otherwise a known data set."""
+    try:
+        data = _find(name)
+        return apply_class_map(data, Path(class_map).expanduser()) if class_map else data
+    except OSError as error:
+        raise InputError(f"cannot read the data: {error}") from None
+
+
+def _find(name: str) -> Data:
     folder = Path(name).expanduser()
     if folder.is_dir():
-        try:
-            data = read_arrays(folder) or read_folder(folder)
-        except OSError as error:
-            raise InputError(f"cannot read the data folder {folder}: {error}") from None
-        return replace(data, name=folder.resolve().name)
+        return replace(read_arrays(folder) or read_folder(folder), name=folder.resolve().name)
+    if folder.is_file() and folder.suffix.lower() in (*LABEL_SUFFIXES, ".txt"):
+        return read_label_file(folder.absolute())
     if _letters(name) == _letters(SUBSET_NAME):
         return read_subset()
     for known in DOWNLOADS:
         if _letters(name) == _letters(known):
             return _download(known)
     if folder.exists():
-        raise InputError(f"the data {name!r} is a file; give the folder that holds the data set")
+        raise InputError(f"the data {name!r} is not a label file; give the folder that holds it")
     choices = [SUBSET_NAME, *DOWNLOADS]
     if len(folder.parts) > 1:
         choices = [str(path) for path in folder.parent.glob("*") if path.is_dir()]
-    raise InputError(f"there is no data set or folder {name!r}{nearest(name, choices)}")
+    hint = nearest(name, choices)
+    raise InputError(f"there is no data set or folder {name!r}{hint or '; give --data one'}")
 
 
 def _letters(name: str) -> str:

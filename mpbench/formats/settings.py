@@ -1,0 +1,67 @@
+"""The text of a layer's arithmetic, as in `e5m10,weight=e4m3`, and the kinds of operator."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from mpbench.errors import InputError, nearest
+from mpbench.formats.parse import parse_format, parse_spec
+
+PRODUCT_KINDS = ("conv", "linear", "matmul")
+OTHER_KINDS = ("norm", "pool", "softmax", "activation", "elementwise")
+KINDS = (*PRODUCT_KINDS, *OTHER_KINDS)
+
+ROLES = ("input", "weight", "bias", "output", "gradient")
+_PASSES = ("spec", "backward")
+RULE_KEYS = (*_PASSES, *ROLES)
+OPTIMIZER_KEYS = ("grad", "momentum", "acc", "weight")
+
+
+def parse_ops(ops: str | Iterable[str] | None) -> tuple[str, ...]:
+    """The kinds that a spec covers besides the products, which it always does."""
+    items = [ops] if isinstance(ops, str) else ops or ()
+    names = {name.strip().lower() for item in items for name in str(item).split(",")} - {""}
+    choices = (*OTHER_KINDS, "all", "products")
+    for name in sorted(names.difference(choices, PRODUCT_KINDS)):
+        raise InputError(f"there is no kind of operator {name!r}{nearest(name, choices)}")
+    return tuple(kind for kind in OTHER_KINDS if kind in names or "all" in names)
+
+
+def parse_rule(value: str | Mapping[str, Any]) -> dict[str, Any]:
+    """What a rule sets, by RULE_KEYS. Values that are not text are left for the caller."""
+    return _settings(value, RULE_KEYS, bare=("spec",))
+
+
+def parse_optimizer_formats(value: str | Mapping[str, Any]) -> dict[str, Any]:
+    """The formats of an optimizer, by OPTIMIZER_KEYS. A lone one is for all of its state."""
+    return _settings(value, OPTIMIZER_KEYS, bare=("momentum", "acc"))
+
+
+def settings_text(settings: Mapping[str, Any]) -> str:
+    return ",".join(text if key == "spec" else f"{key}={text}" for key, text in settings.items())
+
+
+def spelled_alike(settings: Mapping[str, str]) -> dict[str, str]:
+    """Two spellings of the same settings give the same."""
+    return {key: str(parse_spec(text)) for key, text in settings.items()}
+
+
+def _settings(value: Any, keys: tuple[str, ...], bare: tuple[str, ...]) -> dict[str, Any]:
+    if isinstance(value, str):
+        parts = (part.rpartition("=") for part in value.split(","))
+        pairs = [(key, text) for name, _, text in parts for key in ([name] if name else bare)]
+    elif isinstance(value, Mapping) and value:
+        pairs = list(value.items())
+    else:
+        raise InputError(f"expected a spec such as 'e4m2', or some of {', '.join(keys)}")
+    found = {}
+    for name, setting in pairs:
+        key = str(name).strip().lower()
+        key = "spec" if key == "forward" and "spec" in keys else key
+        if key not in keys:
+            raise InputError(f"there is no setting {name!r}{nearest(key, keys)}")
+        if key in found:
+            raise InputError(f"{key!r} is set twice")
+        if isinstance(setting, str | list | dict):
+            (parse_spec if key in _PASSES else parse_format)(setting)
+        found[key] = setting.strip().lower() if isinstance(setting, str) else setting
+    return {key: found[key] for key in keys if key in found}

@@ -1,0 +1,113 @@
+"""Any of PyTorch's optimizers, with its gradients, moments and weights held in narrow formats."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from mpbench.errors import InputError
+from mpbench.formats.numbers import FloatingPoint
+from mpbench.quant.precision import Transform, apply_quantiser, quantiser_of
+
+Rounding = FloatingPoint | str | Transform | None
+
+_COUNTERS = ("step", "mu_product", "eta", "mu")  # state that looks like a scalar weight's moment
+_MASTERS = "masters"
+
+
+class OptimMP(Optimizer):
+    """Wraps `optimizer`. Each `quant` is a function of a tensor, or a format.
+
+    A step rounds the gradients, updates in float32, and then rounds the moments and the weights.
+    With `acc_quant`, a master copy in that format takes the updates, and `weight_quant` makes the
+    model's weights from it. The copy is taken at the first step.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        weight_quant: Rounding = None,
+        grad_quant: Rounding = None,
+        momentum_quant: Rounding = None,
+        acc_quant: Rounding = None,
+    ) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise InputError(f"OptimMP wraps a torch.optim.Optimizer, not {optimizer!r}")
+        given = {
+            "weight": weight_quant,
+            "grad": grad_quant,
+            "momentum": momentum_quant,
+            "acc": acc_quant,
+        }
+        self.optimizer = optimizer
+        self.quantisers = {name: quantiser_of(q) for name, q in given.items() if q is not None}
+        self.masters: dict[Tensor, Tensor] = {}
+        super().__setstate__({})  # makes the tables of hooks, and nothing else
+
+    # Read through each time, because the optimizer replaces them when it loads a state.
+    param_groups = property(lambda self: self.optimizer.param_groups)
+    state = property(lambda self: self.optimizer.state)
+    defaults = property(lambda self: self.optimizer.defaults)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("optimizer", "quantisers", "masters")}
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.optimizer.add_param_group(param_group)
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        def evaluate() -> Any:
+            assert closure is not None
+            self._make_weights()
+            loss = closure()
+            self._start_update()
+            return loss
+
+        self._start_update()
+        loss = self.optimizer.step(evaluate) if closure else self.optimizer.step()
+        for weight in self._weights() if "momentum" in self.quantisers else ():
+            for name, moment in self.state.get(weight, {}).items():
+                fits = isinstance(moment, Tensor) and moment.shape == weight.shape
+                if fits and name not in _COUNTERS:
+                    self._round("momentum", moment)
+        self._make_weights()
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """The optimizer's own, and the master copies under the numbers that it gives weights."""
+        numbered = enumerate(w for group in self.param_groups for w in group["params"])
+        masters = {i: self.masters[weight] for i, weight in numbered if weight in self.masters}
+        return {**self.optimizer.state_dict(), _MASTERS: masters}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict({k: v for k, v in state_dict.items() if k != _MASTERS})
+        weights = [weight for group in self.param_groups for weight in group["params"]]
+        saved = state_dict.get(_MASTERS, {}).items()
+        self.masters = {weights[i]: master.to(weights[i], copy=True) for i, master in saved}
+
+    def _weights(self) -> Iterator[Tensor]:
+        """Those that a step updates."""
+        return (w for group in self.param_groups for w in group["params"] if w.grad is not None)
+
+    def _round(self, name: str, tensor: Any) -> None:
+        if name in self.quantisers:
+            values = tensor._values() if tensor.is_sparse else tensor
+            values.copy_(apply_quantiser(self.quantisers[name], values.float()))
+
+    @torch.no_grad()
+    def _start_update(self) -> None:
+        for weight in self._weights():
+            self._round("grad", weight.grad)
+            if weight in self.masters:
+                weight.copy_(self.masters[weight])
+
+    @torch.no_grad()
+    def _make_weights(self) -> None:
+        for weight in self._weights():
+            self._round("acc", weight)
+            if "acc" in self.quantisers and "weight" in self.quantisers:
+                self.masters[weight] = weight.detach().clone()
+            self._round("weight", weight)

@@ -1,0 +1,152 @@
+"""The arithmetic of one layer: a spec for each pass, and what rounds each of its tensors."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mpbench.errors import InputError
+from mpbench.formats import FLOAT32, FloatFormat, Spec, parse_spec
+from mpbench.formats.numbers import FloatingPoint, format_of
+from mpbench.formats.settings import ROLES, parse_rule, settings_text
+from mpbench.kernels.layer import Pass
+from mpbench.kernels.ops import draw_seed, round_op
+
+Transform = Callable[[Tensor], Tensor]
+Quantiser = FloatFormat | Transform
+
+_OPERANDS = ("input", "weight", "bias")
+
+
+def round_to(x: Tensor, target: FloatFormat) -> Tensor:
+    return round_op(x, str(target), draw_seed(target.stochastic))
+
+
+def quantiser_of(value: FloatingPoint | str | Transform, rounding: str = "nearest") -> Quantiser:
+    """From what a user gives: a format, or any function of a tensor."""
+    return StraightThrough(value) if callable(value) else format_of(value, rounding)
+
+
+def apply_quantiser(quantiser: Quantiser, x: Tensor) -> Tensor:
+    return quantiser(x) if callable(quantiser) else round_to(x, quantiser)
+
+
+@dataclass(frozen=True)
+class StraightThrough:
+    """A user's function, which gradients pass unchanged. It may overwrite the copy it gets."""
+
+    function: Transform
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if x.requires_grad and torch.is_grad_enabled():
+            return _StraightThrough.apply(x, self)
+        out = self.function(x.clone())
+        if not isinstance(out, Tensor) or out.shape != x.shape:
+            raise InputError(f"the quantiser {self} must return a tensor of its input's shape")
+        return out.detach().float()
+
+    def __str__(self) -> str:
+        return getattr(self.function, "__name__", type(self.function).__name__)
+
+
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, function: Transform) -> Tensor:
+        return function(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+@dataclass(frozen=True)
+class Precision:
+    forward: Spec
+    backward: Spec
+    # By role, where it differs from the spec's operands. An output has no rounding of its own.
+    quantisers: Mapping[str, Quantiser] = field(default_factory=dict)
+
+    @staticmethod
+    def parse(
+        spec: Any, backward: str | None = None, base: "Precision | None" = None
+    ) -> "Precision":
+        """From a spec, the settings of a rule, or a Precision. Settings with no spec amend `base`.
+
+        `backward` holds unless the settings have their own.
+        """
+        if isinstance(spec, Precision):
+            own = spec.backward if backward is None else parse_spec(backward)
+            return Precision(spec.forward, own, spec.quantisers)
+        settings = parse_rule(spec)
+        if "spec" in settings:
+            forward = parse_spec(settings["spec"])
+            base = Precision(forward, forward if backward is None else parse_spec(backward))
+        elif base is None:
+            base = Precision.parse("fp32", backward)
+        own = parse_spec(settings["backward"]) if "backward" in settings else base.backward
+        quantisers = {role: quantiser_of(settings[role]) for role in ROLES if role in settings}
+        return Precision(base.forward, own, {**base.quantisers, **quantisers})
+
+    def __str__(self) -> str:
+        backward = {} if self.backward == self.forward else {"backward": self.backward}
+        settings = {"spec": self.forward, **backward, **self.quantisers}
+        return settings_text({key: str(value) for key, value in settings.items()})
+
+    @cached_property
+    def is_baseline(self) -> bool:
+        return self.forward.is_baseline and self.backward.is_baseline and not self.quantisers
+
+    @property
+    def hides_overflow(self) -> bool:
+        """Whether the backward pass can overflow without leaving an infinity or a NaN."""
+        entering = self.format("gradient")
+        return Spec(entering, self.backward.product, self.backward.sum).saturates
+
+    def format(self, role: str) -> FloatFormat:
+        """The format that a kernel takes this tensor in. A function has rounded it already."""
+        spec = self.backward if role == "gradient" else self.forward
+        quantiser = self.quantisers.get(role, spec.operands)
+        return FLOAT32 if callable(quantiser) else quantiser
+
+    def rounded(self, role: str, x: Tensor) -> Tensor:
+        """An operand or a gradient, as the arithmetic takes it."""
+        quantiser = self.quantisers.get(role) or self.format(role)
+        return x if quantiser == FLOAT32 else apply_quantiser(quantiser, x)
+
+    def swapped(self) -> "Precision":
+        """For a product whose weight comes first."""
+        names = {"input": "weight", "weight": "input"}
+        swapped = {names.get(role, role): q for role, q in self.quantisers.items()}
+        return Precision(self.forward, self.backward, swapped)
+
+    def prepare(self, *operands: Any) -> tuple[Any, ...]:
+        """Puts the input, weight and bias of a product through the functions that are set."""
+        if not self.quantisers:
+            return operands
+        pairs = zip(map(self.quantisers.get, _OPERANDS), operands, strict=True)
+        return tuple(f(x) if callable(f) and x is not None else x for f, x in pairs)
+
+    def run(self, op: Any, x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+        """A product's operation, on prepared operands."""
+        forward, backward, stochastic = self._passes
+        out = op(x, weight, bias, forward, backward, draw_seed(stochastic), *rest)
+        on_gradient = self.quantisers.get("gradient")
+        if callable(on_gradient) and out.requires_grad:
+            out.register_hook(on_gradient)
+        return self.finish(out)
+
+    def finish(self, out: Tensor) -> Tensor:
+        quantiser = self.quantisers.get("output")
+        return out if quantiser is None else apply_quantiser(quantiser, out)
+
+    @cached_property
+    def _passes(self) -> tuple[str, str, bool]:
+        forward = Pass(self.forward, (*map(self.format, _OPERANDS), self.forward.operands))
+        backward = Pass(self.backward, (*[self.backward.operands] * 3, self.format("gradient")))
+        return str(forward), str(backward), forward.stochastic
+
+
+BASELINE = Precision.parse("fp32")

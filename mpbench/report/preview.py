@@ -1,0 +1,43 @@
+"""The tables of --show-layers and --dry-run."""
+
+from datetime import timedelta
+
+from rich.console import Console
+
+from mpbench.report.progress import ProgressDisplay
+from mpbench.report.terminal import new_table, plain, say
+from mpbench.suite.preview import layers_of, plan_cells
+from mpbench.suite.runner import Run
+
+
+def print_layers(console: Console, run: Run) -> None:
+    for title, lines, counted in layers_of(run):
+        table = new_table(["layer", "type", "operators", "arithmetic"], ["MACs"])
+        for line in lines:
+            macs = f"{line.macs:,}" if line.macs else ""
+            table.add_row(*map(plain, (line.name, line.type, line.kinds, line.arithmetic, macs)))
+        say(console, title, "bold")
+        console.print(table)
+        say(console, f"{counted.macs:,} MACs a sample, {counted.coverage:.6g}% as the spec says.")
+        say(console, "Operators that are not listed run in float32.", "dim")
+        for escape in counted.escapes:
+            say(console, escape, "red")
+        console.print()
+
+
+def print_plan(console: Console, run: Run) -> None:
+    table, times = new_table(["model", "format"], ["seed", "time"]), []
+    for cell in plan_cells(run, ProgressDisplay(console, run.cell_count)):
+        times += [] if cell.seconds is None else [cell.seconds]
+        shown = "done" if cell.seconds is None else _duration(cell.seconds)
+        table.add_row(*(plain(cell.columns[key]) for key in ("model", "format", "seed")), shown)
+    console.print(table)
+    say(
+        console,
+        f"{len(times)} of {run.cell_count} cells to compute: about {_duration(sum(times))}.",
+    )
+    say(console, "That leaves out compiling, downloading and decoding images.", "dim")
+
+
+def _duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds))) if seconds >= 60 else f"{seconds:.1f} s"

@@ -1,0 +1,132 @@
+"""A grid's entries, each with all the settings that decide its arithmetic."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from mpbench.errors import InputError, nearest
+from mpbench.formats import expand_grid, parse_spec
+from mpbench.formats.parse import MAX_GRID_SIZE
+from mpbench.formats.settings import (
+    ROLES,
+    parse_optimizer_formats,
+    parse_rule,
+    settings_text,
+    spelled_alike,
+)
+from mpbench.formats.wage import Wage, parse_wage
+from mpbench.suite.keys import Config, Recipe
+
+BASELINE = "fp32"
+
+
+@dataclass(frozen=True)
+class Entry:
+    label: str  # as typed
+    spec: str = BASELINE
+    formats: dict[str, str] = field(default_factory=dict)  # by role
+    backward: str | None = None
+    layer: dict[str, str] = field(default_factory=dict)
+    ops: list[str] = field(default_factory=list)
+    fold_bn: bool = False
+    opt_spec: str | None = None
+    eval_spec: str | None = None
+    loss_scale: str | float = "off"
+    wage: Wage | None = None
+
+    @property
+    def is_baseline(self) -> bool:
+        return self.label == BASELINE
+
+    def conversion(self, evaluating: bool = False) -> dict[str, Any]:
+        """The arguments of `convert`."""
+        own = self.eval_spec if evaluating else None
+        spec = own or {"spec": self.spec, **self.formats}
+        return {"spec": spec, "backward": self.backward, "layers": self.layer, "ops": self.ops}
+
+    def check_mode(self, mode: str) -> None:
+        if mode == "train" and self.fold_bn:
+            raise InputError("--fold-bn is for evaluation, and this suite has --mode train")
+        trains = {"wage": self.wage, "--opt-spec": self.opt_spec, "--eval-spec": self.eval_spec}
+        for name, value in trains.items():
+            if value and mode != "train":
+                raise InputError(f"{name} needs --mode train")
+
+    def identity(self, training: bool) -> dict[str, Any]:
+        """The same for any two entries that compute the same."""
+        found: dict[str, Any] = {
+            "spec": str(self.wage or parse_spec(self.spec)),
+            "formats": spelled_alike(self.formats),
+            "rules": [[name, spelled_alike(parse_rule(text))] for name, text in self.layer.items()],
+            "ops": self.ops,
+            "fold_bn": self.fold_bn,
+        }
+        if training:
+            found |= {
+                "backward": str(parse_spec(self.backward)) if self.backward else None,
+                "optimizer": self.opt_spec
+                and spelled_alike(parse_optimizer_formats(self.opt_spec)),
+                "evaluation": self.eval_spec and spelled_alike(parse_rule(self.eval_spec)),
+                "loss_scale": self.loss_scale,
+            }
+        return found
+
+    def columns(self) -> dict[str, Any]:
+        rules = self.layer | ({"(the rest)": settings_text(self.formats)} if self.formats else {})
+        found = {
+            "format": self.label,
+            **parse_spec(self.spec).spelled_out(),
+            "backward": str(parse_spec(self.backward or self.spec)),
+            "rules": "; ".join(f"{pattern}={text}" for pattern, text in rules.items()),
+            "ops": "" if self.is_baseline else ",".join(["products", *self.ops]),
+            "fold_bn": self.fold_bn,
+            "opt_spec": self.opt_spec,
+            "eval_spec": self.eval_spec,
+        }
+        return found | dict.fromkeys(("operands", "backward") if self.wage else (), str(self.wage))
+
+
+def entries_of(config: Config) -> list[Entry]:
+    """The baseline, which no rule touches, and then the grid."""
+    entries = {BASELINE: Entry(BASELINE)}
+    for text in config.grid:
+        name = text.lower()
+        if name in config.recipes:
+            entries[name] = _entry(name, config, config.recipes[name])
+        elif wage := parse_wage(name):
+            entries[name] = Entry(name, wage=wage)
+        else:
+            for spec in _specs(text, config):
+                entries.setdefault(spec, _entry(spec, config, Recipe(spec=spec)))
+        if len(entries) > MAX_GRID_SIZE + 1:
+            raise InputError(f"the grid has more than {MAX_GRID_SIZE} specs")
+    return list(entries.values())
+
+
+def check_recipe_name(name: str) -> None:
+    if not re.fullmatch(r"\w[\w.+-]*", name):
+        raise InputError("a recipe's name has only letters, digits and . _ + -")
+    try:
+        taken = name == "wage" or expand_grid([name])
+    except InputError:
+        return
+    if taken:
+        raise InputError("a recipe cannot have the name of a format")
+
+
+def _specs(text: str, config: Config) -> list[str]:
+    try:
+        return expand_grid([text])
+    except InputError:
+        if hint := nearest(text.lower(), [*config.recipes, "wage"], cutoff=0.7):
+            raise InputError(f"there is no format or recipe {text!r}{hint}") from None
+        raise
+
+
+def _entry(label: str, config: Config, recipe: Recipe) -> Entry:
+    """A recipe's own settings win, and its rules come before the suite's."""
+    keys = ("backward", "ops", "fold_bn", "opt_spec", "eval_spec", "loss_scale")
+    own = {key: getattr(recipe if key in recipe.model_fields_set else config, key) for key in keys}
+    formats = {role: getattr(recipe, role) for role in ROLES if getattr(recipe, role)}
+    layer = recipe.layer | {k: text for k, text in config.layer.items() if k not in recipe.layer}
+    return Entry(label, recipe.spec, formats, layer=layer, **own)

@@ -1,0 +1,216 @@
+"""The training loop, for scripts and for suites."""
+
+import math
+import os
+from collections.abc import Callable, Iterator, Sized
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from rich.console import Console
+from rich.progress import Progress
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from mpbench.errors import InputError, first_line
+from mpbench.optim.scaling import INITIAL_SCALE, LossScaler
+from mpbench.quant.convert import precisions_in, sparing_generators
+from mpbench.train.board import Board
+from mpbench.train.checkpoint import Generators, read_checkpoint, write_checkpoint
+from mpbench.train.evaluate import evaluate, score
+from mpbench.train.loop import Advance, Batches, Throughput, logits_of
+
+_PATIENCE = 30  # skipped steps in a row, enough for the loss scale to fall from 2^10 to 2^-20
+
+
+class History(list[dict[str, Any]]):
+    """For each epoch: epoch, steps, loss, train_accuracy, test_accuracy, loss_scale, skipped_steps.
+
+    Accuracy is in percent. Steps, skipped ones too, count from the start of the run.
+    """
+
+    divergence = ""  # why the run stopped early, if it did
+    samples_per_sec: float | None = None
+
+
+def trainer(
+    model: nn.Module,
+    train_loader: Batches | Dataset[Any],
+    test_loader: Batches | Dataset[Any] | None = None,
+    num_epochs: int = 10,
+    lr: float = 0.05,
+    batch_size: int = 64,
+    optimizer: torch.optim.Optimizer | None = None,
+    device: torch.device | str | None = None,
+    init_scale: float | Literal["auto"] | None = "auto",
+    *,
+    dynamic_scale: bool = True,
+    loss: Callable[[Tensor, Tensor], Tensor] = nn.functional.cross_entropy,
+    scheduler: Any = None,
+    lr_factor: Callable[[float], float] | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    log_dir: str | os.PathLike[str] | None = None,
+    progress: bool | Advance = True,
+) -> History:
+    """Trains a classifier in place. docs/training.md describes each argument."""
+    train, test = _loader(train_loader, batch_size, True), _loader(test_loader, batch_size, False)
+    if num_epochs > 1 and any(isinstance(one, Iterator) for one in (train, test)):
+        raise InputError("a loader must start afresh for each epoch, which an iterator cannot")
+    if lr_factor and (scheduler or not isinstance(train, Sized)):
+        raise InputError("lr_factor needs a loader with a length, and no scheduler beside it")
+    device = next(model.parameters()).device if device is None else torch.device(device)
+    model.to(device)
+    optimizer = optimizer or torch.optim.SGD(model.parameters(), lr)
+    scaler = _scaler(model, init_scale, dynamic_scale)
+    loop = _Loop(model, optimizer, scaler, loss, device, lr_factor, Throughput(device))
+    parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "scaler": scaler, "loop": loop}
+    parts |= {"generators": Generators(device, train)} | (
+        {"scheduler": scheduler} if scheduler else {}
+    )
+    if checkpoint and Path(checkpoint).exists():
+        _resume(Path(checkpoint), parts)
+    history, board = loop.history, Board(Path(log_dir), loop.steps) if log_dir else None
+    with board.writer if board else nullcontext():
+        while len(history) < num_epochs and not history.divergence:
+            with _showing(progress, train, history, num_epochs) as advance:
+                figures = loop.epoch(train, advance, board)
+                with sparing_generators(model):
+                    top1 = None if test is None else evaluate(model, test, device).top1
+                history.append(figures | {"test_accuracy": top1})
+            if scheduler:
+                on_plateau = isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
+                scheduler.step(*[figures["loss"] or math.inf] * on_plateau)
+            if board and top1 is not None:
+                board.writer.add_scalar("test_accuracy", top1, loop.steps - 1)
+            if checkpoint:
+                write_checkpoint(Path(checkpoint), {k: v.state_dict() for k, v in parts.items()})
+    history.samples_per_sec = loop.throughput.per_second
+    return history
+
+
+@dataclass
+class _Loop:
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+    scaler: LossScaler
+    loss: Callable[[Tensor, Tensor], Tensor]
+    device: torch.device
+    lr_factor: Callable[[float], float] | None
+    throughput: Throughput
+    history: History = field(default_factory=History)
+    steps: int = 0
+    skipped_in_a_row: int = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        timed = self.throughput.samples, self.throughput.seconds
+        history = list(self.history), self.history.divergence
+        return {"history": history, "timed": timed, "steps": (self.steps, self.skipped_in_a_row)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.history[:], self.history.divergence = state["history"]
+        self.throughput.samples, self.throughput.seconds = state["timed"]
+        self.steps, self.skipped_in_a_row = state["steps"]
+
+    def epoch(self, batches: Any, advance: Advance, board: Board | None) -> dict[str, Any]:
+        number, losses, correct, samples = len(self.history), [], 0, 0
+        for source in (batches, getattr(batches, "sampler", None)):
+            getattr(source, "set_epoch", lambda _: None)(number)
+        self.model.train()
+        for i, (images, labels) in enumerate(batches):
+            for group in self.optimizer.param_groups if self.lr_factor else ():
+                assert self.lr_factor is not None
+                factor = self.lr_factor(number + (i + 0.5) / len(batches))
+                group["lr"] = group.setdefault("initial_lr", group["lr"]) * factor
+            with board.histograms(self.model, self.steps) if board and not i else nullcontext():
+                value, logits = self._step(images.to(self.device), labels.to(self.device))
+            if board:
+                board.writer.add_scalar("loss", value, self.steps - 1)
+                board.writer.add_scalar("loss_scale", self.scaler.scale, self.steps - 1)
+            losses += [value] * math.isfinite(value)
+            truth = labels.cpu() if labels.dim() == 1 else labels.cpu().argmax(1)
+            correct += int((score(logits.cpu(), truth)[0] == truth).sum())
+            samples += len(labels)
+            advance(len(labels))
+            if self.skipped_in_a_row == _PATIENCE:
+                break
+        if not samples:
+            raise InputError("the training loader gave no samples")
+        if self.skipped_in_a_row == _PATIENCE or not losses:
+            what = "gradients were" if math.isfinite(value) else "loss was"
+            self.history.divergence = (
+                f"the {what} not finite for {self.skipped_in_a_row} steps, up to step {self.steps}"
+            )
+        return {
+            "epoch": number + 1,
+            "steps": self.steps,
+            "loss": sum(losses) / len(losses) if losses else None,
+            "train_accuracy": 100 * correct / samples,
+            "loss_scale": self.scaler.scale,
+            "skipped_steps": self.scaler.skipped,
+        }
+
+    def _step(self, images: Tensor, labels: Tensor) -> tuple[float, Tensor]:
+        statistics = [buffer.clone() for buffer in self.model.buffers()]
+        with self.throughput.timing(len(images)):
+            logits = logits_of(self.model, images)
+            loss = self.loss(logits, labels).mean()
+            taken = self.scaler.step(loss, self.optimizer)
+        self.steps += 1
+        self.skipped_in_a_row = 0 if taken else self.skipped_in_a_row + 1
+        # A skipped step must not leave NaN in the running statistics.
+        for buffer, saved in () if taken else zip(self.model.buffers(), statistics, strict=True):
+            buffer.copy_(saved)
+        return loss.item(), logits.detach()
+
+
+def _loader(source: Any, batch_size: int, shuffle: bool) -> Any:
+    if not isinstance(source, Dataset):
+        return source
+    # Its own generator, so that stochastic rounding's draws do not shift the order.
+    generator = torch.Generator().manual_seed(torch.initial_seed())
+    shuffle = shuffle and not isinstance(source, IterableDataset)
+    return DataLoader(source, batch_size, shuffle, generator=generator)
+
+
+def _scaler(model: nn.Module, init_scale: float | str | None, dynamic: bool) -> LossScaler:
+    """Where an overflow would go unnoticed, a dynamic scale would grow without end."""
+    blind = any(precision.hides_overflow for precision in precisions_in(model))
+    if init_scale == "auto":
+        init_scale = INITIAL_SCALE if precisions_in(model) and not blind else None
+    if init_scale is None:
+        return LossScaler(1.0, dynamic=False)
+    if isinstance(init_scale, str) or not 0 < init_scale < math.inf:
+        raise InputError(f"init_scale is a positive number, 'auto' or None, not {init_scale!r}")
+    return LossScaler(float(init_scale), dynamic and not blind)
+
+
+def _resume(path: Path, parts: dict[str, Any]) -> None:
+    state = read_checkpoint(path)
+    try:
+        for name, part in parts.items():
+            part.load_state_dict(state[name])
+    except (KeyError, RuntimeError, ValueError) as error:
+        raise InputError(f"{path} is another run's checkpoint ({first_line(error)})") from None
+
+
+def _showing(
+    progress: bool | Advance, batches: Any, history: History, epochs: int
+) -> AbstractContextManager[Advance]:
+    if progress is True:
+        return _bar(len(batches) if isinstance(batches, Sized) else None, history, epochs)
+    return nullcontext(progress or (lambda samples: None))
+
+
+@contextmanager
+def _bar(steps: int | None, history: History, epochs: int) -> Iterator[Advance]:
+    """A bar while an epoch runs, and a line when it has ended."""
+    console, name = Console(stderr=True, highlight=False), f"epoch {len(history) + 1}/{epochs}"
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task(name, total=steps)
+        yield lambda samples: bar.advance(task)
+    shown = (f"{key} {value:.4g}" for key, value in history[-1].items() if isinstance(value, float))
+    ending = f"; diverged: {history.divergence}" if history.divergence else ""
+    skipped = f"skipped_steps {history[-1]['skipped_steps']}"
+    console.print(f"{name}: {', '.join([*shown, skipped])}{ending}", soft_wrap=True)
