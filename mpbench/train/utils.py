@@ -75,7 +75,7 @@ def trainer(
     with board.writer if board else nullcontext():
         while len(history) < num_epochs and not history.divergence:
             with _showing(progress, train, history, num_epochs) as advance:
-                figures = loop.epoch(train, advance, board)
+                figures = loop.epoch(train, advance, board, len(history) + 1 == num_epochs)
                 with sparing_generators(model):
                     top1 = None if test is None else evaluate(model, test, device).top1
                 history.append(figures | {"test_accuracy": top1})
@@ -113,7 +113,9 @@ class _Loop:
         self.throughput.samples, self.throughput.seconds = state["timed"]
         self.steps, self.skipped_in_a_row = state["steps"]
 
-    def epoch(self, batches: Any, advance: Advance, board: Board | None) -> dict[str, Any]:
+    def epoch(
+        self, batches: Any, advance: Advance, board: Board | None, last: bool
+    ) -> dict[str, Any]:
         number, losses, correct, samples = len(self.history), [], 0, 0
         for source in (batches, getattr(batches, "sampler", None)):
             getattr(source, "set_epoch", lambda _: None)(number)
@@ -137,7 +139,8 @@ class _Loop:
                 break
         if not samples:
             raise InputError("the training loader gave no samples")
-        if self.skipped_in_a_row == _PATIENCE or not losses:
+        never_stepped = last and self.skipped_in_a_row == self.steps
+        if self.skipped_in_a_row == _PATIENCE or never_stepped or not losses:
             what = "gradients were" if math.isfinite(value) else "loss was"
             self.history.divergence = (
                 f"the {what} not finite for {self.skipped_in_a_row} steps, up to step {self.steps}"

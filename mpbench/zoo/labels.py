@@ -83,12 +83,18 @@ class _Finder:
             }:
                 for key in {comparable(name), comparable(name).lower()}:
                     self._images[key] = image if self._images.get(key, image) == image else None
+        self._folder = folder
         self._suffixes = tuple({image.suffix.lower() for image in images})
 
     def find(self, name: str) -> Path | None:
         name = name.replace("\\", "/").removeprefix("./")
-        spellings = name, name.lower(), name.rpartition("/")[2]
-        return next((self._images[one] for one in spellings if one in self._images), None)
+        for spelling in (name, name.lower()):
+            if spelling in self._images:
+                return self._images[spelling]
+        # A path from further up, as written on another machine.
+        image = self._images.get(name.rpartition("/")[2])
+        inside = image and comparable(image.relative_to(self._folder).as_posix())
+        return image if name.endswith(f"/{inside}") else None
 
     def names(self, cell: str) -> bool:
         """Whether a cell means an image, so that a missing one is not taken for a heading."""

@@ -267,7 +267,7 @@ def find_models(text: str) -> list[Model]:
 
 
 def nearest_model(text: str) -> str:
-    models = [*list_models(), *(list_models("timm:*.*") if "." in text else [])]
+    models = list_models("timm:*.*" if "." in text else "*")
     return nearest(text.lower(), (str(model) if ":" in text else model.name for model in models))
 
 

@@ -1,0 +1,109 @@
+"""Specs, grids and the reference arithmetic of the self-check."""
+
+import math
+import random
+
+import cases
+import oracle
+import pytest
+import torch
+
+from mpbench.errors import InputError
+from mpbench.formats import expand_grid, parse_format, parse_spec
+from mpbench.formats.settings import parse_rule
+from mpbench.kernels import reference
+
+
+@pytest.mark.parametrize(
+    ("text", "operands", "product", "total"),
+    [
+        ("E4M2", "e4m2", "e4m2", "e4m2"),
+        ("e4m3fn/fp16", "e4m3fn", "exact", "e5m10"),
+        ("e4m3fn/e5m5/e5m10", "e4m3fn", "e5m5", "e5m10"),
+        ("e4m3fn/fp32", "e4m3fn", "pytorch", "pytorch"),
+        ("bf16/fp32:kahan", "e8m7", "exact", "e8m23:kahan"),
+        ("bf16/bf16/fp32", "e8m7", "e8m7", "e8m23"),
+        ("tf32:chunk8:sr3", "e8m10:sr3", "e8m10:sr3", "e8m10:sr3:chunk8"),
+        ("fp32", "fp32", "pytorch", "pytorch"),
+    ],
+)
+def test_specs_spell_out(text, operands, product, total):
+    assert list(parse_spec(text).spelled_out().values()) == [operands, product, total]
+
+
+@pytest.mark.parametrize(
+    ("name", "largest", "smallest"),
+    [("e4m2", 224, 2**-8), ("e4m3", 240, 2**-9), ("e4m3fn", 448, 2**-9), ("e2m1fn", 6, 0.5)],
+)
+def test_ranges(name, largest, smallest):
+    assert (parse_format(name).largest, parse_format(name).smallest) == (largest, smallest)
+
+
+def test_grids_expand_in_order_without_repeats():
+    assert expand_grid(["E4-5m3", "e5m3-4:rz/e6m8-9", "e4m3"]) == [
+        *("e4m3", "e5m3"),
+        *(f"e5m{m}:rz/e6m{n}" for m in (3, 4) for n in (8, 9)),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("e9m2", "did you mean 'e8m2'"),
+        ("fp61", "did you mean 'fp16'"),
+        ("e4m2:kahn", "did you mean 'kahan'"),
+        ("e4m2:chunk4/fp16", "belong on the sum"),
+        ("e4m2:chunk4:kahan", "keep one"),
+        ("e4m2:rz:sr", "keep one"),
+        ("e4m2:chunk0", "chunkN takes"),
+        ("e4m2//fp16", "name is missing"),
+        ("e5m9-2", "low to high"),
+        ("e2-8m1-23/e2-8m1-23", "more than 1000"),
+        ("e4m2" + ":sat" * 99, "at most 200"),
+    ],
+)
+def test_bad_specs(text, message):
+    with pytest.raises(InputError, match=message):
+        expand_grid([text])
+
+
+def test_any_text_gives_a_spec_that_prints_as_itself_or_a_clean_error():
+    words = [
+        "e4m2",
+        "fp32",
+        "e8m23",
+        "e4m3fn",
+        "/",
+        "/",
+        ":sr",
+        ":rz",
+        ":sat",
+        ":kahan",
+        ":chunk",
+        "7",
+    ]
+    words += ["-", ":", ",", "weight=", "=", "٣", " ", "\0"]
+    draw, good = random.Random(0), 0
+    for _ in range(20_000):
+        text = "".join(draw.choices(words, k=draw.randint(1, 5)))
+        try:
+            spec = parse_spec(parse_rule(text).get("spec", "fp32"))
+        except InputError as error:
+            assert "\n" not in str(error)  # noqa: PT017
+        else:
+            good += 1
+            assert parse_spec(str(spec)) == spec
+    assert good > 500
+
+
+@pytest.mark.parametrize("text", cases.SPECS)
+def test_the_self_checks_reference_equals_mpfr(text):
+    spec, generator = parse_spec(text), torch.Generator().manual_seed(0)
+    for index, flavour in enumerate(cases.FLAVOURS):
+        a, b = oracle.quantize(
+            cases.data((2, 12), text, flavour, generator), spec.operands
+        ).tolist()
+        pairs = list(zip(a, b, strict=True))
+        found = reference.dot(pairs[1:], a[0], spec, 5, index)
+        expected = oracle.accumulate(pairs[1:], spec, a[0], 5, index)
+        assert found == expected or (math.isnan(found) and math.isnan(expected))
