@@ -87,7 +87,7 @@ def check_routable(name: str, module: nn.Module) -> None:
         raise InputError(f"{where} is TorchScript; convert the Python module that it came from")
     if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
         raise InputError(f"{where} is lazy and has no weights yet; run the model once first")
-    if "forward" in vars(module):
+    if "forward" in vars(module) and not _own_method(module, vars(module)["forward"]):
         raise InputError(
             f"{where} has had its forward replaced, as by torch.compile; convert first"
         )
@@ -96,4 +96,13 @@ def check_routable(name: str, module: nn.Module) -> None:
 def attach(module: nn.Module, route: Route) -> nn.Module:
     """Routes `module` in place."""
     vars(module)[ROUTE] = route
-    return _reclass(module)
+    _reclass(module)
+    if name := _own_method(module, vars(module).get("forward")):
+        vars(module)["forward"] = getattr(module, name)
+    return module
+
+
+def _own_method(module: nn.Module, forward: Any) -> str | None:
+    """Its name, where a module has chosen one of its own methods to be its forward."""
+    own = inspect.ismethod(forward) and forward.__self__ is module and forward.__name__ != "forward"
+    return forward.__name__ if own and hasattr(type(module), forward.__name__) else None
