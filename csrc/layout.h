@@ -38,7 +38,7 @@ struct Grid {
   Real shift_less_one;
   Real low, high;  // the smallest and the largest normal binade, times shift
   Real gap;        // stands in for the binade below min_normal when there are no subnormals
-  Real min_normal, largest;
+  Real min_normal, largest, lowest;
   Real overflow;          // what a magnitude past `largest` becomes
   Real to_top, from_top;  // a trip that the lane overflows on if the format does
 };
@@ -49,7 +49,16 @@ struct MacConstants {
   Real scale, unscale;
 };
 
+// A matrix unit, which adds its terms in runs. See csrc/matrix_unit.h.
+template <class Real>
+struct UnitConstants {
+  i64 terms;
+  Real places;  // two to the number of bits that alignment keeps
+  Real a_min_normal, b_min_normal;
+};
+
 // out[batch, row, column] = sum over terms of a[batch, row, term] * b[batch, column, term], + bias.
+// Under a recipe that `starts`, the bias comes before the terms instead.
 // The operands are already rounded, and their zeros are +0. Where `padded` is set, a -0 in b is
 // padding: a zero term even when it meets an infinity or a NaN. `out` is contiguous, so an offset
 // into it is the logical index that keys stochastic rounding.
@@ -64,16 +73,18 @@ struct Contraction {
   i64 padded;
   Axes batch, rows, columns, terms;
   MacConstants<Real> quick, careful;
+  UnitConstants<Real> unit;
 };
 
-// target = source, or source with other, rounded once. The source is float32 unless Narrow.
-enum class Operation { Round, Narrow, Add, Multiply, Divide };
+// target = source, or source with other, rounded once. Narrow has a float64 source. Scale and
+// Rescale divide by a float64 other, and Rescale then multiplies by it again.
+enum class Operation { Round, Narrow, Add, Multiply, Divide, Scale, Rescale };
 
 template <class Real>
 struct Rounding {
   const void* source;
   float* target;
-  const float* other;
+  const void* other;
   u64 seed;
   i64 keep_zero_sign;
   Axes axes;

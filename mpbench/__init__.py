@@ -4,17 +4,34 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from mpbench.deploy.calibration import calibrate
+    from mpbench.deploy.exports import export, load
     from mpbench.deploy.fold import fold_batch_norm
-    from mpbench.formats.numbers import FloatingPoint
+    from mpbench.formats.numbers import FixedPoint, FloatingPoint
     from mpbench.quant.audit import audit
     from mpbench.quant.convert import convert
     from mpbench.quant.functional import matmul, quantize
 
 __version__ = "0.1.0"
-__all__ = ["FloatingPoint", "audit", "convert", "fold_batch_norm", "matmul", "quantize"]
+__all__ = [
+    "FixedPoint",
+    "FloatingPoint",
+    "audit",
+    "calibrate",
+    "convert",
+    "export",
+    "fold_batch_norm",
+    "load",
+    "matmul",
+    "quantize",
+]
 
 # Loaded at first use, so that `mpbench --help` does not wait for torch.
 _HOMES = {
+    "FixedPoint": "formats.numbers",
+    "calibrate": "deploy.calibration",
+    "export": "deploy.exports",
+    "load": "deploy.exports",
     "FloatingPoint": "formats.numbers",
     "audit": "quant.audit",
     "convert": "quant.convert",

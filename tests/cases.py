@@ -13,19 +13,30 @@ from mpbench.quant.precision import Precision
 
 # Every option, and each side of every condition in kernels/recipe.py.
 SPECS = """
-    e4m2 e2m1 e5m2 e4m3 fp16 bf16 tf32 e8m1 e7m10 e5m11 e8m15 e8m23 e2m23
-    e4m3fn e4m3fnuz e5m2fnuz e2m1fn e3m2fn e4m2:sat bf16:sat e4m2:nosub e4m2:ftz bf16:ftz bf16:nosub
-    e4m2:rz e4m2:ru e4m2:rd e4m2:ra e4m2:ro e4m2:sr e4m2:sr3 e4m3fn:rz e5m2:ru:nosub e5m2:sr:ftz
-    e8m15:rz bf16:ru e8m23:rd e8m23:sr e8m23:ro e8m23:ra:sat
-    e4m2:chunk4 e6m9:chunk7 fp16:kahan e4m2:kahan bf16:sr:kahan e5m2:sr:chunk3
-    e4m3fn/fp16 e4m3fn/bf16 e5m2/fp16 e4m3/e4m3 e4m3/e6m5 fp16/fp16 bf16/bf16 tf32/e8m23
-    e4m3fn/e6m5:sr e5m2/e6m9:chunk5 e4m3fn/fp16:kahan e8m23/fp32:rz e8m23/e5m2 e2m1fn/e4m3fn
-    e4m3fn/e5m5/e5m10 fp16/fp16/e5m2 fp16/e5m2/fp16 bf16/e4m3/fp16 bf16/bf16/fp32 fp16/fp16/fp32
-    e4m3/fp32/bf16 e5m2/e5m5/e6m9:sr bf16/bf16:rz/tf32 e4m3:sr/e4m3/e5m4
+    e4m2 e2m1 e5m2 e4m3 fp16 bf16 tf32 e8m1 e7m10 e5m11 e8m15 e8m23 e2m23 e4m3fn e4m3fnuz e5m2fnuz
+    e2m1fn e3m2fn e4m2:sat bf16:sat e4m2:nosub e4m2:ftz bf16:ftz bf16:nosub e4m2:rz e4m2:ru e4m2:rd
+    e4m2:ra e4m2:ro e4m2:sr e4m2:sr3 e4m3fn:rz e5m2:ru:nosub e5m2:sr:ftz e8m15:rz bf16:ru e8m23:rd
+    e8m23:sr e8m23:ro e8m23:ra:sat e4m2:chunk4 e6m9:chunk7 fp16:kahan e4m2:kahan bf16:sr:kahan
+    e5m2:sr:chunk3 e4m3fn/fp16 e4m3fn/bf16 e5m2/fp16 e4m3/e4m3 e4m3/e6m5 fp16/fp16 bf16/bf16
+    tf32/e8m23 e4m3fn/e6m5:sr e5m2/e6m9:chunk5 e4m3fn/fp16:kahan e8m23/fp32:rz e8m23/e5m2
+    e2m1fn/e4m3fn e4m3fn/e5m5/e5m10 fp16/fp16/e5m2 fp16/e5m2/fp16 bf16/e4m3/fp16 bf16/bf16/fp32
+    fp16/fp16/fp32 e4m3/fp32/bf16 e5m2/e5m5/e6m9:sr bf16/bf16:rz/tf32 e4m3:sr/e4m3/e5m4 fixed8.4
+    fixed8.4/fixed16.8 fixed12.9:rd fixed6.6:sr fp16/fixed25.12:chunk4 fixed8.4/e5m3 fixed2.1
+    binary8p2 binary8p4 binary8p7 e4m3:bias20 e5m2:bias-4/fp16 e8m3:bias140 fp16/v100 bf16/a100
+    e4m3fn/h100:promote32 fp16/unit:terms3:bits9:nearest:out-fp16
 """.split()  # noqa: SIM905
 
 # One spec for each kind of kernel.
-KINDS = ["e4m2", "fp16", "bf16", "e4m3fn/fp16", "e4m2:kahan", "e5m2:sr:chunk3", "e8m15:rz"]
+KINDS = [
+    "e4m2",
+    "fp16",
+    "bf16",
+    "e4m3fn/fp16",
+    "e4m2:kahan",
+    "e5m2:sr:chunk3",
+    "e8m15:rz",
+    "fp16/v100",
+]
 
 FLAVOURS = ["normal", "sparse", "tiny", "huge", "wide", "special"]
 

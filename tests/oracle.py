@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from fractions import Fraction
 from functools import cache
 
 import gmpy2
@@ -34,9 +35,34 @@ def context(precision, mode):
     return gmpy2.context(precision=precision, round=MPFR_MODES[mode])
 
 
+def round_fixed(x, f, random):
+    """Fixed point, by counting steps."""
+    half = 2 ** (f.bits - 1)
+    steps = (
+        Fraction(*map(int, x.as_integer_ratio())) / Fraction(f.smallest)
+        if gmpy2.is_finite(x)
+        else int(np.sign(float(x))) * half
+    )
+    size, sign = abs(steps), -1 if steps < 0 else 1
+    noise = Fraction((random & 0xFFFFFFFF) >> (32 - f.random_bits), 2**f.random_bits)
+    count = {
+        "rn": round(steps),
+        "rz": math.trunc(steps),
+        "ru": math.ceil(steps),
+        "rd": math.floor(steps),
+        "ra": sign * math.floor(size + Fraction(1, 2)),
+        "ro": sign * (math.floor(size) | (size % 1 != 0)),
+        "sr": sign * math.floor(size + noise),
+    }[f.rounding]
+    count = (count + half) % (2 * half) - half if f.wraps else min(max(count, -half), half - 1)
+    return mpfr(int(count) * f.smallest)
+
+
 def round_value(x, f, random=0):
     if gmpy2.is_nan(x) or x == 0:
         return x
+    if f.is_fixed:
+        return round_fixed(x, f, random)
     sign = -1 if x < 0 else 1
     if gmpy2.is_infinite(x):
         return mpfr(sign * f.overflow)
@@ -77,8 +103,45 @@ def quantize(x, f, seed=0):
     return np.array(values).reshape(x.shape)
 
 
-def accumulate(terms, spec, bias=None, seed=0, index=0):
+def unit_run(pairs, c, spec):
+    """One run of a matrix unit, in whole numbers of 2^-600."""
+    unit, f = spec.unit, spec.operands.element
+    if not all(map(math.isfinite, values := [c, *(a * b for a, b in pairs)])):
+        return sum(value for value in values if not math.isfinite(value))
+
+    def exponent(x, least):
+        return max(abs(int(math.ldexp(x, 300))).bit_length() - 301, least)
+
+    def shorten(n, dropped):
+        whole, rest = divmod(abs(n), 1 << dropped)
+        up = unit.nearest and (2 * rest, whole % 2) > (1 << dropped, 0)
+        return (-1 if n < 0 else 1) * ((whole + up) << dropped)
+
+    found = [sum(exponent(x, f.min_exponent) for x in pair) for pair in pairs if 0 not in pair]
+    top = max([*found, *([exponent(c, -126)] if c else [])], default=0)
+    total = sum(shorten(int(math.ldexp(v, 600)), 600 + top - unit.bits) for v in values)
+    out = unit.result
+    dropped = max(abs(total).bit_length() - 1, 600 + out.min_exponent) - out.man
+    result = math.ldexp(shorten(total, dropped), -600)
+    return result if abs(result) <= out.largest else math.copysign(math.inf, result)
+
+
+@np.errstate(all="ignore")
+def unit_sum(terms, spec, bias, initial):
+    pairs = [t if isinstance(t, tuple) else (0.0, 0.0) if t is None else (1.0, t) for t in terms]
+    total, size, n = np.float32(initial), spec.chunk or max(len(pairs), 1), spec.unit.terms
+    for start in range(0, len(pairs), size):
+        c = 0.0 if spec.chunk else float(total)
+        for at in range(start, min(start + size, len(pairs)), n):
+            c = unit_run([(float(a), float(b)) for a, b in pairs[at : at + n]], c, spec)
+        total = total + np.float32(c) if spec.chunk else np.float32(c)
+    return float(total + np.float32(bias or 0)) + 0.0
+
+
+def accumulate(terms, spec, bias=None, seed=0, index=0, initial=0):
     """A term is a pair of factors, a lone value with no product to round, or None for padding."""
+    if spec.unit:
+        return unit_sum(list(terms), spec, bias, initial)
     key = splitmix(seed, index) | 1
 
     def draw(k, use):
@@ -95,9 +158,9 @@ def accumulate(terms, spec, bias=None, seed=0, index=0):
 
     numbered = list(enumerate(terms))
     size = spec.chunk or max(len(numbered), 1)
-    total = ZERO
+    total = mpfr(initial)
     for start in range(0, len(numbered), size):
-        s = c = ZERO
+        s, c = ZERO if spec.chunk else total, ZERO
         for k, term in numbered[start : start + size]:
             if spec.kahan:
                 y = add(value(k, term), -c, k, 1)

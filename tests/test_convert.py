@@ -79,6 +79,7 @@ def test_an_output_format_rounds_after_the_sum():
         ({"fc&stem": "fp32"}, "matches no layer"),
         ({"fc": "wieght=e4m3"}, "did you mean 'weight'"),
         ({"fc": "input=e4m3/fp16"}, "several formats"),
+        ({"type:BatchNorm2d": "fp16"}, "nothing that is simulated.*'type:BatchNorm2d&op:norm'"),
         (["fc"], "maps patterns to specs"),
     ],
 )
@@ -189,6 +190,11 @@ def test_torch_compile_changes_no_bit(backend, device):
         torch.compile(copy.deepcopy(model), backend=backend), [X.to(device)]
     )
     assert_all_same(found, outputs_and_gradients(model, [X.to(device)]))
+
+
+def test_torch_export_keeps_the_simulation():
+    model = mpbench.convert(Residual().eval(), "e4m2")
+    assert_same_bits(torch.export.export(model, (X,)).module()(X), model(X))
 
 
 def test_the_operations_compile_into_one_graph():

@@ -26,6 +26,7 @@ SPANNING = [
 TILES = [(spec, number) for spec in ("e4m2", "fp16") for number in (0, 1, 2, 3, 4, None)]
 TILES += [("bf16", 0), ("e4m3fn/fp16", 1), ("e4m2:kahan", 0), ("e5m2:sr:chunk3", 0)]
 TILES += [("e8m15:rz", 2), ("e5m2:sr:chunk3", None), ("e8m23", 0), ("fp16/fp16", 3)]
+TILES += [("e4m3fn/h100", 0), ("bf16/a100:promote16", 2), ("fp16/unit:terms5:bits12", None)]
 
 
 def backend_for(device):
@@ -52,7 +53,7 @@ def test_every_tile(spec, number, device):
 
 @pytest.mark.parametrize("spec", cases.SPECS)
 def test_every_spec_under_emulation(spec):
-    backend = force_kernel(backend_for("cpu"), -2)
+    backend = force_kernel(backend_for("cpu"), None if "terms3" in spec else -2)
     for flavour in cases.FLAVOURS:
         check(backend, "cpu", cases.SMALL_CONV, spec, flavour)
 
@@ -115,6 +116,13 @@ def test_no_stray_access_under_address_sanitizer():
 
 if __name__ == "__main__":
     sanitized = EmulatedCard(flags=["-fsanitize=address"])
-    for name, tile in [("e4m2", 0), ("fp16", 1), ("e4m2", 2), ("fp16", 4), ("e4m2", None)]:
+    for name, tile in [
+        ("fp16/a100", 0),
+        ("e4m2", 0),
+        ("fp16", 1),
+        ("e4m2", 2),
+        ("fp16", 4),
+        ("e4m2", None),
+    ]:
         for layer in (*SPANNING[:2], cases.AWKWARD[11]):
             check(force_kernel(EmulatedBackend(sanitized), tile), "cpu", layer, name, "special")

@@ -32,7 +32,7 @@ ARCHS = [75, 80, 86, 89, 90, 100]
 def sources(text, arch, tile_numbers):
     recipe = recipe_for(text)
     tiles = [cuda_shapes.tiles_for(recipe, arch)[number] for number in tile_numbers]
-    for operation in (Operation.ROUND, list(Operation)[1 + ARCHS.index(arch) % 4]):
+    for operation in (Operation.ROUND, list(Operation)[1 + ARCHS.index(arch)]):
         yield cuda_shapes.rounding_kernel(
             rounding_recipe(parse_spec(text).operands, operation)
         ).source
@@ -45,7 +45,7 @@ def sources(text, arch, tile_numbers):
 def test_every_kernel_compiles(arch):
     # Each architecture takes its turn with the slow-to-compile tiles and the rarer recipes.
     turn = ARCHS.index(arch)
-    others = ["e4m2:kahan", "e5m2:sr:chunk3", "e8m15:ro", "e4m3fn/fp16", "e8m23", "e4m3fn:rd"]
+    others = ["e4m2:kahan", "e5m2:sr:chunk3", "e8m15:ro", "e4m3fn/fp16", "fp16/a100", "bf16/b200"]
     for text, tiles in [("e4m2", [turn % 5]), ("fp16", [-2]), ("bf16", [-1]), (others[turn], [-3])]:
         for source in sources(text, arch, tiles):
             assert nvrtc.build(source, arch).read_bytes().startswith(b"\x7fELF")

@@ -18,7 +18,7 @@ from mpbench.suite.config import load_config
 from mpbench.suite.subjects import plan_subject
 from mpbench.zoo import inputs
 from mpbench.zoo.arrays import SUBSET_FILE, read_subset
-from mpbench.zoo.batches import InOrder, Shuffled
+from mpbench.zoo.batches import Coding, InOrder, Shuffled
 from mpbench.zoo.inputs import Inputs, Preprocessing
 from mpbench.zoo.models import TimmModel, TorchvisionModel
 from mpbench.zoo.sources import load_data
@@ -68,7 +68,7 @@ def test_an_untidy_folder_reads_as_a_clean_one(tmp_path):
     assert (data.classes, data.train.labels.tolist()) == (("cat", "dog"), [0, 1])
     assert data.test.labels.tolist() == [1] * 5
     pixels = Inputs(data.test, TINY, [0, 1]).pixels(torch.arange(5))
-    assert (pixels * 255 - 90).abs().max() < 1.5
+    assert (pixels.int() - 90).abs().max() <= 1
 
 
 def test_synsets_are_imagenets_classes_even_when_few_are_there(tmp_path):
@@ -109,6 +109,8 @@ def test_label_files_as_people_save_them(flat, saved):
         (CSV + "b.png,cat", "line 6: 'b.png' has two labels"),
         (CSV.replace("dog", "dog, big"), "line 3: more cells than headings"),
         (CSV.replace("label", "x").replace("\n", ",y\n"), "several columns"),
+        ("file,label,split\nb.png,dog,train\nd.png,Dog,val", "the class 'Dog', which its train"),
+        ("file,label,split\nb.png,dog,train\nb.png,dog,val", "both to train and to evaluate"),
         ("x,y\nz,w", "no column"),
         (CSV.encode("utf-16"), "not text in UTF-8"),
         (CSV.encode("cp1252"), "not text in UTF-8"),
@@ -126,9 +128,11 @@ def test_numbers_as_labels_and_a_split_column(flat):
     with pytest.raises(InputError, match="give --num-classes 1000"):
         outputs(flat)
     assert outputs(flat, num_classes=1000) == [2, 10]
-    (flat / "labels.csv").write_text("split,name,label\ntrain,b.png,1\nVal,d.png,0")
+    (flat / "labels.csv").write_text(
+        "split,name,label\ntrain,b.png,1\nVal,d.png,1\ntest,café.png,1"
+    )
     data = load_data(str(flat))
-    assert (data.train.labels.tolist(), labelled(data)) == ([1], {"d.png": "0"})
+    assert (data.train.labels.tolist(), labelled(data)) == ([0], {"d.png": "1"})
 
 
 @pytest.mark.parametrize("suffix", [".txt", ".json"])
@@ -152,9 +156,7 @@ def test_images_are_decoded_once_within_a_bounded_cache(flat, room, decodes, mon
     monkeypatch.setattr(inputs, "open_image", lambda path: opened.append(path) or plain(path))
     monkeypatch.setattr(inputs, "MAX_DECODED_BYTES", room)
     images = Inputs(load_data(str(flat)).test, TINY, [0, 1, 2])
-    shades = [
-        images.pixels(torch.arange(4))[:, 0, 0, 0].mul(255).round().tolist() for _ in range(3)
-    ]
+    shades = [images.pixels(torch.arange(4))[:, 0, 0, 0].tolist() for _ in range(3)]
     assert (shades, len(opened)) == ([[0, 2, 1, 3]] * 3, decodes)
 
 
@@ -163,12 +165,12 @@ def test_a_pretrained_model_gets_its_librarys_preprocessing(model, tmp_path):
     image = Image.fromarray(np.random.default_rng(0).integers(256, size=(300, 411, 3), dtype="u1"))
     image.save(picture(tmp_path / "a" / "x.png"))
     images = Inputs(load_data(str(tmp_path)).test, model.preprocessing, [0])
-    ((found, _),) = InOrder(images, 1, model.preprocessing)
+    ((found, _),) = InOrder(images, 1, Coding(model.preprocessing))
     transform = torchvision.models.ResNet50_Weights.DEFAULT.transforms()
     if isinstance(model, TimmModel):
         config = timm.data.resolve_model_data_config(timm.create_model(model.name))
         transform = timm.data.create_transform(**config)
-    torch.testing.assert_close(found[0], transform(image))
+    torch.testing.assert_close(found.to("cpu")[0], transform(image))
 
 
 def test_the_shipped_subset_and_samples_of_it():
@@ -185,10 +187,10 @@ def test_order_and_augmentation_have_a_generator_of_their_own():
     images = Inputs(read_subset().test.sample(9, 0), grey, list(range(10)))
 
     def epoch(number, augment):
-        batches = Shuffled(images, 4, grey, 3, augment)
+        batches = Shuffled(images, 4, Coding(grey), 3, augment)
         batches.set_epoch(number)
         torch.rand(number + 1)
-        return torch.cat([x for x, _ in batches])
+        return torch.cat([x.codes for x, _ in batches])
 
     assert len(epoch(0, [])) == 8
     assert torch.equal(epoch(0, ["crop", "flip"]), epoch(0, ["crop", "flip"]))

@@ -15,21 +15,26 @@ LARGE = [
     cases.Conv((3, 20, 23, 21), (70, 20, 3, 3), padding=(1, 1)),
     cases.Conv((2, 75, 19, 19), (75, 1, 5, 5), stride=(2, 1), padding=(2, 2), groups=75),
 ]
-SPECS = [*cases.KINDS, "e4m3fn", "e5m2:ftz", "e4m2:nosub", "tf32", "e4m3fn/e6m5:sr", "e8m23:rd"]
+SPECS = [
+    *cases.KINDS[:-1],
+    "binary8p3",
+    "fixed8.4/fixed16.8",
+    "e4m3fn",
+    "e5m2:ftz",
+    "e4m2:nosub",
+    "tf32",
+    "e4m3fn/e6m5:sr",
+    "e8m23:rd",
+]
 
 
 def general_recipe(arithmetic):
     """Float64 lanes, round-to-odd additions, the careful pass and full underflow handling."""
     spec = arithmetic.spec
     stages = spec.product or spec.sum, spec.sum
-    product, total = (recipe._style(stage, DOUBLE, on_grid=False) for stage in stages)
-    summation = "Kahan" if spec.kahan else "Chunked" if spec.chunk else "Plain"
-    prelude = (
-        f"using Real = double; struct Recipe {{ using Product = {product}; using Sum = {total};"
-        f"static constexpr Summation summation = Summation::{summation};"
-        f"static constexpr bool fused = {int(spec.product is None)}, sticky = 1,"
-        "factor_splits = 0, has_quick = 0, few_values = 0; };"
-    )
+    styles = tuple(recipe._style(stage, DOUBLE, on_grid=False) for stage in stages)
+    shortcuts = {"fused": spec.product is None, "sticky": True}
+    prelude = recipe.contraction_prelude(arithmetic, DOUBLE, styles, **shortcuts)
     constants = DOUBLE.mac_constants(*(recipe._grid(stage, DOUBLE, 0) for stage in stages), 1, 1)
     job = DOUBLE.contraction(chunk=spec.chunk, quick=constants, careful=constants)
     return recipe.Recipe(arithmetic, DOUBLE, prelude, job)

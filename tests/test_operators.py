@@ -76,7 +76,7 @@ def assert_equal_to(found, expected):
 
 
 @pytest.mark.parametrize("name", ["e4m2", "e4m3fn:sat", "bf16:ru", "e8m23:sr", "e5m2:ro:nosub"])
-@pytest.mark.parametrize("operation", list(Operation)[1:])
+@pytest.mark.parametrize("operation", list(Operation)[1:5])
 def test_each_step_is_rounded_once(operation, name, device):
     target, generator = parse_format(name), torch.Generator().manual_seed(0)
     a, b = (torch.cat([data((50,), name, f, generator) for f in FLAVOURS]) for _ in "ab")

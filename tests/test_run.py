@@ -195,6 +195,13 @@ def test_a_factory_in_the_working_folder_with_weights_of_its_own(run, results, m
     assert "did you mean 'flat'" in run(models="my_models:flot", status=2).err
 
 
+def test_a_change_anywhere_in_a_users_model_is_noticed(run, monkeypatch):
+    run("--grid=fp16", "--epochs=1", models="helpers:Residual")
+    monkeypatch.setattr(Residual, "forward_features", lambda self, x: self.block(self.stem(x)))
+    assert "2 cells computed" in run("--grid=fp16", "--epochs=1", models="helpers:Residual").err
+    assert "no float32 baseline" in run(models="mpbench.quant:Quantizer", status=2).err
+
+
 def test_fine_tuning_starts_from_the_pretrained_features(run, results, monkeypatch):
     source = timm.create_model("test_resnet")
     monkeypatch.setattr(TimmModel, "_download", lambda *_: source)

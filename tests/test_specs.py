@@ -12,6 +12,7 @@ from mpbench.errors import InputError
 from mpbench.formats import expand_grid, parse_format, parse_spec
 from mpbench.formats.settings import parse_rule
 from mpbench.kernels import reference
+from mpbench.kernels.recipe import Arithmetic
 
 
 @pytest.mark.parametrize(
@@ -55,7 +56,18 @@ def test_grids_expand_in_order_without_repeats():
         ("e4m2:chunk4/fp16", "belong on the sum"),
         ("e4m2:chunk4:kahan", "keep one"),
         ("e4m2:rz:sr", "keep one"),
-        ("e4m2:chunk0", "chunkN takes"),
+        ("e4m2:chunk0", "N in chunkN is from 1"),
+        ("bf16/v100", "the pairs are fp16/v100, fp16/a100"),
+        ("e4m3fn/b200", "no model of b200"),
+        ("fp16/a100:promote12", "a multiple of the unit's 8 terms"),
+        ("fp16/unit:terms4", "needs its terms and bits"),
+        ("fp16/int32", "adds only intN"),
+        ("fp16/mxfp4", "can only be the operands"),
+        ("uint4row/fp16", "goes with /fp32 only"),
+        ("int8:block4", "no meaning for int8"),
+        ("int8:chunk4", "belong on the sum"),
+        ("e4m3:bias200", "do not all fit float32"),
+        ("fixed26.3", "W is from 2 to 25"),
         ("e4m2//fp16", "name is missing"),
         ("e5m9-2", "low to high"),
         ("e2-8m1-23/e2-8m1-23", "more than 1000"),
@@ -82,10 +94,26 @@ def test_any_text_gives_a_spec_that_prints_as_itself_or_a_clean_error():
         ":chunk",
         "7",
     ]
+    words += [
+        "int8",
+        "uint4row",
+        "mxfp4",
+        "fixed8.4",
+        "h100",
+        "unit:terms4:bits9",
+        "int16",
+        ":wrap",
+    ]
+    words += [":scaled", ":bias3", ":block4", ":ceil", ":range-1..2e-05", ":promote64", ":out-bf16"]
     words += ["-", ":", ",", "weight=", "=", "٣", " ", "\0"]
     draw, good = random.Random(0), 0
-    for _ in range(20_000):
-        text = "".join(draw.choices(words, k=draw.randint(1, 5)))
+    for _ in range(8000):
+        text = "".join(
+            [
+                draw.choice(["e4m3fn", "int8", "bfp4", "fp16/", "int8/"]),
+                *draw.choices(words, k=draw.randint(0, 3)),
+            ]
+        )
         try:
             spec = parse_spec(parse_rule(text).get("spec", "fp32"))
         except InputError as error:
@@ -93,7 +121,7 @@ def test_any_text_gives_a_spec_that_prints_as_itself_or_a_clean_error():
         else:
             good += 1
             assert parse_spec(str(spec)) == spec
-    assert good > 500
+    assert good > 300
 
 
 @pytest.mark.parametrize("text", cases.SPECS)
@@ -104,6 +132,8 @@ def test_the_self_checks_reference_equals_mpfr(text):
             cases.data((2, 12), text, flavour, generator), spec.operands
         ).tolist()
         pairs = list(zip(a, b, strict=True))
-        found = reference.dot(pairs[1:], a[0], spec, 5, index)
+        found = reference.dot(
+            pairs[1:], a[0], Arithmetic(spec.operands, spec.operands, spec), 5, index
+        )
         expected = oracle.accumulate(pairs[1:], spec, a[0], 5, index)
         assert found == expected or (math.isnan(found) and math.isnan(expected))

@@ -56,6 +56,28 @@ def test_a_master_copy_keeps_small_updates(master, expected):
     assert weight.item() == expected
 
 
+def test_the_master_copy_follows_weights_that_the_user_changes():
+    weight = nn.Parameter(torch.ones(2))
+    optimizer = OptimMP(torch.optim.SGD([weight], 0.1), weight_quant="e4m2", acc_quant="e8m15")
+    weight.grad = torch.ones(2)
+    optimizer.step()
+    weight.data[0] = 5
+    optimizer.step()
+    assert optimizer.masters[weight].tolist() == pytest.approx([4.9, 0.8], abs=1e-3)
+
+
+def test_the_trainer_refuses_another_models_optimizer_and_takes_any_target():
+    model = Residual()
+    with pytest.raises(InputError, match="make the optimizer after it"):
+        trainer(
+            mpbench.convert(model, "e5m3"), samples(), optimizer=torch.optim.SGD(model.parameters())
+        )
+    pairs = TensorDataset(samples().tensors[0], torch.randn(16, 10))
+    first, second = trainer(model, pairs, pairs, 2, loss=nn.functional.mse_loss)
+    assert second["loss"] < first["loss"]
+    assert first["train_accuracy"] is first["test_accuracy"] is None
+
+
 def test_optimmp_has_groups_schedulers_and_copies():
     a, b = nn.Parameter(torch.ones(2)), nn.Parameter(torch.ones(2))
     optimizer = OptimMP(torch.optim.SGD([a], 0.5), "e5m5", acc_quant="e8m15")
@@ -113,6 +135,8 @@ def test_bad_checkpoints_are_refused_and_kept(tmp_path):
     whole = path.read_bytes()
     with pytest.raises(InputError, match="another run's checkpoint"):
         trainer(Residual(num_classes=11), samples(), checkpoint=path)
+    with pytest.raises(InputError, match="trained in other specs"):
+        trainer(mpbench.convert(model, "e5m3"), samples(), checkpoint=path)
     assert path.read_bytes() == whole
     path.write_bytes(whole[:-100])
     with pytest.raises(InputError, match="not a whole checkpoint"):

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "lookup.h"
+#include "runs.h"
 
 namespace mpbench {
 
@@ -57,14 +58,18 @@ class Block {
     return sums + row * panel_count * kPanelVectors + column / kWidth;
   }
 
-  void start(const Job& job, i64 out_offset) {
+  void start(const Job& job, i64 out_offset, const float* bias) {
     for (int row = 0; row < rows.count; row++)
       for (int at = 0; at < panel_count * kPanelColumns; at += kWidth) {
         Bits<V> index{};
         if constexpr (State::stochastic)
           for (int i = 0; i < least(kWidth, columns.count - at); i++)
             index[i] = out_offset + rows.out[row] + columns.out[at + i];
-        *sums_at(row, at) = State::start(job.seed, index);
+        V initial{};
+        if constexpr (Recipe::starts)
+          initial = gather<V>(bias + rows.bias[row], least(kWidth, columns.count - at),
+                              [&](int i) { return columns.bias[at + i]; });
+        *sums_at(row, at) = State::start(job.seed, index, initial);
       }
   }
 
@@ -124,6 +129,25 @@ class Block {
     }
   }
 
+  void add_runs(const Job& job, const float* row_data, bool a_is_rows, i64 first, int terms) {
+    const Real floors[2] = {job.unit.b_min_normal, job.unit.a_min_normal};
+    bool finite = true;
+    for (int p = 0; p < panel_count; p++) {
+      list_binades(panels[p], terms, floors[!a_is_rows]);
+      finite &= panels[p].finite;
+    }
+    for (int row = 0; row < rows.count; row++) {
+      const float* source = row_data + rows.operand[row];
+      if (finite) every.list<true>(source, row_terms, terms);
+      else every.list<false>(source, row_terms, terms);  // 0 times infinity is NaN
+      const auto run =
+          list_binades(every, floors[a_is_rows]) && finite ? unit_runs<false> : unit_runs<true>;
+      for (int at = 0; at < columns.count; at += kPanelColumns / 2)
+        run(job, every, panels[at / kPanelColumns], at % kPanelColumns, sums_at(row, at), first,
+            first + terms);
+    }
+  }
+
   void finish(const Job& job, float* out, const float* bias) {
     const auto unit = Unit<true>::of(job);
     constexpr int stretch = 16;  // a cache line of the output, where the rows are its last axis
@@ -159,13 +183,16 @@ class Block {
     const float* row_data = plan.rows.data + offset_of(job.batch, plan.rows.tensor, batch);
     const float* column_data = plan.columns.data + offset_of(job.batch, plan.columns.tensor, batch);
     const i64 out_offset = offset_of(job.batch, kOut, batch);
+    const float* bias = job.bias ? job.bias + offset_of(job.batch, kBias, batch) : nullptr;
 
-    start(job, out_offset);
+    start(job, out_offset, bias);
     PassChooser passes;
     lookup_pays = plan.lookup, lookup_overflows = false;
     const i64 total = job.terms.count;
     for (i64 first = 0, terms; first < total; first += terms) {
       terms = ceil_div(total - first, ceil_div(total - first, kBlockTerms));
+      if constexpr (Recipe::matrix_unit)
+        terms = least(total - first, kBlockTerms - kBlockTerms % job.unit.terms);
       list_offsets(job.terms, plan.rows.tensor, first, terms, row_terms);
       list_offsets(job.terms, plan.columns.tensor, first, terms, column_terms);
       for (int p = 0, at = 0; p < panel_count; p++, at += kPanelColumns) {
@@ -173,10 +200,11 @@ class Block {
                        column_terms, terms);
         panels[p].survey(terms, job.careful.product.min_normal * job.careful.unscale);
       }
-      add_terms(job, row_data, first, terms, passes);
+      if constexpr (Recipe::matrix_unit)
+        add_runs(job, row_data, plan.rows.tensor == kA, first, terms);
+      else add_terms(job, row_data, first, terms, passes);
     }
-    finish(job, job.out + out_offset,
-           job.bias ? job.bias + offset_of(job.batch, kBias, batch) : nullptr);
+    finish(job, job.out + out_offset, bias);
   }
 };
 

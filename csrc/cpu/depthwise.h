@@ -50,8 +50,8 @@ class DepthwiseBlock {
 
   static bool fits(const Job& job) {
     const Axes& batch = job.batch;
-    return batch.rank == 1 && batch.count >= kWidth && batch.stride[kA][0] == 1 &&
-           batch.stride[kB][0] == 1;
+    return !Recipe::matrix_unit && !Recipe::starts && batch.rank == 1 && batch.count >= kWidth &&
+           batch.stride[kA][0] == 1 && batch.stride[kB][0] == 1;
   }
 
   __attribute__((noinline)) void compute(const Job& job, const Split& split, i64 task) {
@@ -75,7 +75,7 @@ class DepthwiseBlock {
       if constexpr (State::stochastic)
         for (int i = 0; i < kWidth; i++) index[i] = out_row + (channel_of(v) + i) * out_step;
       for (int i = 0; i < tiled_columns; i++)
-        sums[v][i] = State::start(job.seed, index + Lane<V>::Word(out_columns[i]));
+        sums[v][i] = State::start(job.seed, index + Lane<V>::Word(out_columns[i]), V{});
     }
 
     PassChooser passes;

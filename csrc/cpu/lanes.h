@@ -33,6 +33,7 @@ constexpr bool kHasInexactFlag = true;
 typedef float Floats __attribute__((vector_size(kVectorBytes)));
 typedef double Doubles __attribute__((vector_size(kVectorBytes)));
 typedef u32 Words __attribute__((vector_size(kVectorBytes)));
+typedef int Integers __attribute__((vector_size(kVectorBytes)));
 typedef u64 LongWords __attribute__((vector_size(kVectorBytes)));
 typedef float HalfOfFloats __attribute__((vector_size(kVectorBytes / 2)));
 
@@ -44,6 +45,7 @@ struct Lane<Floats> {
   using Word = u32;
   using Bits = Words;
   using Stored = Floats;
+  using Tally = Integers;
 };
 template <>
 struct Lane<Doubles> {
@@ -51,6 +53,7 @@ struct Lane<Doubles> {
   using Word = u64;
   using Bits = LongWords;
   using Stored = HalfOfFloats;
+  using Tally = Doubles;
 };
 
 template <class V>
@@ -191,6 +194,13 @@ template <class V>
 MP_INLINE auto narrow(V x) {
   return __builtin_convertvector(x, typename Lane<V>::Stored);
 }
+
+template <class V>
+MP_INLINE V to_float32(V x) {
+  return widen(narrow(x));
+}
+MP_INLINE Integers to_tally(Floats x) { return __builtin_convertvector(x, Integers); }
+MP_INLINE Floats from_tally(Integers x) { return __builtin_convertvector(x, Floats); }
 
 template <class V>
 MP_INLINE void store(float* target, V x) {

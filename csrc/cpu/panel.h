@@ -9,7 +9,9 @@ constexpr int kPanelVectors = 8;  // enough independent sums to cover the latenc
 constexpr int kPanelColumns = kPanelVectors * kWidth;
 constexpr int kBlockTerms = 256;
 
-constexpr double kStepCycles = sizeof(Real) == 8 ? 5 : Recipe::fused ? 1.8 : 3;
+constexpr double kStepCycles = sizeof(Real) == 8                       ? 5
+                               : Recipe::fused && !Recipe::matrix_unit ? 1.8
+                                                                       : 3;
 
 // A zero term changes no sum except Kahan's, which moves its compensation into the total.
 constexpr bool kSkipZeros = Recipe::summation != Summation::Kahan;
@@ -31,6 +33,7 @@ MP_INLINE bool is_run(const i64* offsets, int count) {
 
 struct alignas(64) Panel {
   float value[kBlockTerms][kPanelColumns];
+  float binade[Recipe::matrix_unit ? kBlockTerms : 1][kPanelColumns];
   // A factor whose magnitude has at least these bits makes no subnormal product with this term.
   u32 normal_from[kBlockTerms];
   int columns;

@@ -1,5 +1,5 @@
-// Rounds strided tensors into another. The generated prelude defines Real, Source, ElementStyle
-// and kOperation.
+// Rounds strided tensors into another. The generated prelude defines Real, Source, Other,
+// ElementStyle and kOperation.
 #include <initializer_list>
 
 #include "tasks.h"
@@ -16,7 +16,7 @@ constexpr bool kHasOther = kOperation > Operation::Narrow;
 // Rounds elements `begin` to `end` of one row, which runs along the last axis.
 template <bool keep_zero_sign>
 MP_INLINE void round_row(const Rounding<Real>& job, const Grid<Real>& grid, const Source* source,
-                         float* target, const float* other, i64 logical, i64 begin, i64 end) {
+                         float* target, const Other* other, i64 logical, i64 begin, i64 end) {
   const int last = job.axes.rank - 1;
   const i64 source_step = job.axes.stride[kSource][last];
   const i64 target_step = job.axes.stride[kTarget][last];
@@ -27,15 +27,15 @@ MP_INLINE void round_row(const Rounding<Real>& job, const Grid<Real>& grid, cons
   if constexpr (ElementStyle::mode == Mode::Stochastic)
     for (int i = 0; i < kWidth; i++) lane_index[i] = logical + i * logical_step;
   auto round = [&](V x, i64 at, int count) __attribute__((always_inline)) {
+    V y{};
     if constexpr (kHasOther) {
-      const float* from = other + at * other_step;
-      V y = splat<V>(*from);
-      if (other_step == 1 && count == kWidth) y = load<V>(from);
-      else if (other_step) y = gather<V>(from, count, [&](int i) { return i * other_step; });
-      x = operate<kOperation>(x, y);
+      const Other* from = other + at * other_step;
+      if (other_step == 0) y = splat<V>(*from);
+      else if (other_step == 1 && count == kWidth) y = load<V>(from);
+      else y = gather<V>(from, count, [&](int i) { return i * other_step; });
     }
     Bits<V> index = lane_index + Lane<V>::Word(at * logical_step);
-    return round_element<ElementStyle>(grid, x, seed, index, keep_zero_sign);
+    return round_element<ElementStyle, kOperation>(grid, x, y, seed, index, keep_zero_sign);
   };
 
   if (source_step == 1 && target_step == 1 && end - begin >= kWidth) {
@@ -61,6 +61,7 @@ __attribute__((noinline)) void round_span(const Rounding<Real>& job, const Axes&
   const Grid<Real> grid = job.grid;
   const i64 length = job.axes.size[job.axes.rank - 1], end_row = ceil_div(end, length);
   const auto* source = static_cast<const Source*>(job.source);
+  const auto* other = static_cast<const Other*>(job.other);
   i64 offsets[4][kRowsAtOnce];
   for (i64 first = begin / length; first < end_row; first += kRowsAtOnce) {
     const i64 count = least(kRowsAtOnce, end_row - first);
@@ -69,7 +70,7 @@ __attribute__((noinline)) void round_span(const Rounding<Real>& job, const Axes&
     for (i64 i = 0; i < count; i++) {
       const i64 start = (first + i) * length;
       round_row<keep_zero_sign>(job, grid, source + offsets[kSource][i],
-                                job.target + offsets[kTarget][i], job.other + offsets[kOther][i],
+                                job.target + offsets[kTarget][i], other + offsets[kOther][i],
                                 offsets[kLogical][i], begin > start ? begin - start : 0,
                                 least(length, end - start));
     }

@@ -12,21 +12,28 @@ struct Shared {
 
 template <bool careful>
 MP_INLINE State pass(const Job& job, Shared& shared, const float* a, const float* b,
-                     i64 output_index) {
+                     i64 output_index, i64 bias_offset) {
   ScalarEngine<careful> engine(job);
-  State sums[1] = {engine.start(output_index)};
-  for (i64 first = 0; first < job.terms.count; first += kThreads) {
-    const int terms = at_most(job.terms.count - first, kThreads);
+  State sums[1] = {engine.start(output_index, bias_offset)};
+  const int most = Recipe::matrix_unit ? kThreads - kThreads % job.unit.terms : kThreads;
+  for (i64 first = 0; first < job.terms.count; first += most) {
+    const int terms = at_most(job.terms.count - first, most);
     if (threadIdx.x < terms) {
       const Place place = locate(job.terms, first + threadIdx.x);
       shared.a[threadIdx.x] = a[place.at[kA]];
       shared.b_terms[threadIdx.x] = place.at[kB];
     }
     __syncthreads();
+    if constexpr (Recipe::matrix_unit) {
+      engine.add_runs(sums, first, terms, [&](int k, auto each) {
+        each(0, shared.a[k], __ldg(b + shared.b_terms[k]));
+      });
+    } else {
 #pragma unroll 3
-    for (int k = 0; k < terms; k++) {
-      engine.step(sums[0], shared.a[k], __ldg(b + shared.b_terms[k]), first + k);
-      engine.end_term(sums, first + k);
+      for (int k = 0; k < terms; k++) {
+        engine.step(sums[0], shared.a[k], __ldg(b + shared.b_terms[k]), first + k);
+        engine.end_term(sums, first + k);
+      }
     }
     __syncthreads();
   }
@@ -43,16 +50,16 @@ extern "C" __global__ void __launch_bounds__(kThreads) run(const __grid_constant
   const float* a = job.a + batch.at[kA] + row.at[kA];
   const float* b = job.b + batch.at[kB] + column.at[kB];
   const i64 out = batch.at[kOut] + row.at[kOut] + column.at[kOut];
+  const i64 bias = batch.at[kBias] + row.at[kBias] + column.at[kBias];
 
   State sum{};
   bool needs_care = true;
   if constexpr (Recipe::has_quick) {
-    sum = pass<false>(job, shared, a, b, out);
+    sum = pass<false>(job, shared, a, b, out, bias);
     needs_care = __syncthreads_or(sum.taint() != 0);
   }
-  if (needs_care) sum = pass<true>(job, shared, a, b, out);
-  if (column_index < job.columns.count)
-    store_result(job, sum, out, batch.at[kBias] + row.at[kBias] + column.at[kBias]);
+  if (needs_care) sum = pass<true>(job, shared, a, b, out, bias);
+  if (column_index < job.columns.count) store_result(job, sum, out, bias);
 }
 
 }  // namespace mpbench

@@ -25,8 +25,34 @@ struct ScalarEngine {
 
   static MP_INLINE Register row_factor(float a) { return a; }
   static MP_INLINE Element column_factor(float b) { return b; }
-  MP_INLINE Accumulator start(i64 output_index) const {
-    return State::start(job.seed, output_index);
+  MP_INLINE Accumulator start(i64 output_index, i64 bias_offset) const {
+    return unit.enter(
+        State::start(job.seed, output_index, Recipe::starts ? job.bias[bias_offset] : 0));
+  }
+
+  // A matrix unit's terms from `first` on. `visit(k, each)` calls each(i, a, b) for every sum.
+  template <int count, class Visit>
+  MP_INLINE void add_runs(Accumulator (&sums)[count], i64 first, int terms, Visit visit) {
+    const auto& constants = job.unit;
+    for (int from = 0; from < terms; from += constants.terms) {
+      const int to = from + at_most(constants.terms, terms - from);
+      Run<Real, Recipe, true> runs[count];
+#pragma unroll
+      for (int i = 0; i < count; i++) runs[i].start(sums[i].part[0]);
+#pragma unroll 1
+      for (int k = from; k < to; k++)
+        visit(k, [&](int i, Real a, Real b) {
+          runs[i].see(binade_of(a, constants.a_min_normal), binade_of(b, constants.b_min_normal));
+        });
+#pragma unroll
+      for (int i = 0; i < count; i++) runs[i].align(constants);
+#pragma unroll 1
+      for (int k = from; k < to; k++) visit(k, [&](int i, Real a, Real b) { runs[i].add(a, b); });
+#pragma unroll
+      for (int i = 0; i < count; i++)
+        sums[i].part[0] = runs[i].result(sums[i].part[0], job.careful.sum);
+      end_term(sums, first + to - 1);
+    }
   }
 
   MP_INLINE void step(Accumulator& sum, Register a, Register b, i64 k) const {
@@ -65,7 +91,7 @@ struct PairEngine {
 
   static MP_INLINE Register row_factor(float a) { return Pair::encode(a) * 0x10001u; }
   static MP_INLINE Element column_factor(float b) { return Pair::encode(b); }
-  MP_INLINE Accumulator start(i64) const { return 0; }
+  MP_INLINE Accumulator start(i64, i64) const { return 0; }
 
   MP_INLINE void step(Accumulator& sum, Register a, Register b, i64) const {
     if constexpr (careful) a &= ~__vcmpeq2(b, minus_zeros);

@@ -14,12 +14,14 @@ struct Lane<float> {
   using Scalar = float;
   using Word = u32;
   using Bits = u32;
+  using Tally = int;
 };
 template <>
 struct Lane<double> {
   using Scalar = double;
   using Word = u64;
   using Bits = u64;
+  using Tally = double;
 };
 
 MP_INLINE u32 bits_of(float x) { return __float_as_uint(x); }
@@ -32,6 +34,9 @@ MP_INLINE float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 MP_INLINE double fma(double a, double b, double c) { return __fma_rn(a, b, c); }
 MP_INLINE double truncate(double x) { return trunc(x); }
 MP_INLINE u64 multiply_low(u64 a, u64 b) { return u32(a) * u32(b); }
+MP_INLINE float to_float32(double x) { return x; }
+MP_INLINE int to_tally(float x) { return x; }
+MP_INLINE float from_tally(int x) { return x; }
 MP_INLINE float lesser(float a, float b) { return fminf(a, b); }
 MP_INLINE double lesser(double a, double b) { return fmin(a, b); }
 MP_INLINE float greater(float a, float b) { return fmaxf(a, b); }

@@ -1,5 +1,5 @@
-// Rounds strided tensors into another. The generated prelude defines Real, Source, ElementStyle
-// and kOperation.
+// Rounds strided tensors into another. The generated prelude defines Real, Source, Other,
+// ElementStyle and kOperation.
 #include "places.cuh"
 
 namespace mpbench {
@@ -10,19 +10,19 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     run(const __grid_constant__ Rounding<Real> job) {
   const i64 first = i64(blockIdx.x) * kThreads * kElementsPerThread + threadIdx.x;
   Place places[kElementsPerThread];
-  Real values[kElementsPerThread];
+  Real values[kElementsPerThread], others[kElementsPerThread] = {};
 #pragma unroll
   for (int i = 0; i < kElementsPerThread; i++) {
     places[i] = locate(job.axes, first + i * kThreads);
     values[i] = static_cast<const Source*>(job.source)[places[i].at[kSource]];
     if constexpr (kOperation > Operation::Narrow)
-      values[i] = operate<kOperation>(values[i], Real(job.other[places[i].at[kOther]]));
+      others[i] = static_cast<const Other*>(job.other)[places[i].at[kOther]];
   }
 #pragma unroll
   for (int i = 0; i < kElementsPerThread; i++)
     if (first + i * kThreads < job.axes.count)
-      job.target[places[i].at[kTarget]] = canonical(float(round_element<ElementStyle>(
-          job.grid, values[i], job.seed, places[i].at[kLogical], job.keep_zero_sign)));
+      job.target[places[i].at[kTarget]] = canonical(float(round_element<ElementStyle, kOperation>(
+          job.grid, values[i], others[i], job.seed, places[i].at[kLogical], job.keep_zero_sign)));
 }
 
 }  // namespace mpbench

@@ -117,7 +117,8 @@ MP_INLINE bool pass(const Job& job, Shared& shared, int rows, int columns) {
   typename E::Accumulator sums[count];
 #pragma unroll
   for (int i = 0; i < count; i++)
-    sums[i] = engine.start(shared.a.out[row_of(i)] + shared.b.out[column_of(i)]);
+    sums[i] = engine.start(shared.a.out[row_of(i)] + shared.b.out[column_of(i)],
+                           shared.a.bias[row_of(i)] + shared.b.bias[column_of(i)]);
 
   Prefetch<Shape::rows, Shape::a_along_terms> a_next;
   Prefetch<Shape::columns, Shape::b_along_terms> b_next;
@@ -140,14 +141,21 @@ MP_INLINE bool pass(const Job& job, Shared& shared, int rows, int columns) {
         b_next.fetch(job.b, shared.b, at + Shape::terms);
       }
       const int terms = computes ? at_most(listed - at, Shape::terms) : 0;
-#pragma unroll(careful ? 1 : Shape::unroll)
-      for (int k = 0; k < terms; k++) {
+      auto visit = [&](int k, auto each) {
         const RowStrip a(shared.a.tile[k], down);
         const ColumnStrip b(shared.b.tile[k], across);
 #pragma unroll
-        for (int i = 0; i < count; i++)
-          engine.step(sums[i], a[i / kThreadRegisters], b[i % kThreadRegisters], first + at + k);
-        engine.end_term(sums, first + at + k);
+        for (int i = 0; i < count; i++) each(i, a[i / kThreadRegisters], b[i % kThreadRegisters]);
+      };
+      if constexpr (Recipe::matrix_unit) {
+        engine.add_runs(sums, first + at, terms, visit);
+      } else {
+#pragma unroll(careful ? 1 : Shape::unroll)
+        for (int k = 0; k < terms; k++) {
+          visit(k,
+                [&](int i, Register a, Register b) { engine.step(sums[i], a, b, first + at + k); });
+          engine.end_term(sums, first + at + k);
+        }
       }
       __syncthreads();
     }

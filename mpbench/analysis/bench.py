@@ -37,6 +37,11 @@ _PRODUCT_TARGETS = {
     "e4m3fn/e6m5:sr": (25, 12),
     "e8m15:rz": (60, 25),
 }
+_ON_PYTORCH = (
+    *("e4m3fn", "e4m3:bias9", "binary8p4", "fixed8.4", "int8", "uint8", "e4m3fn:scaled"),
+    *("fp8-hybrid", "bfp8", "mxfp8_e4m3", "mxfp8_e5m2", "mxfp6_e3m2", "mxfp6_e2m3", "mxfp4"),
+    *("mxint8", "nvfp4", "uint8row", "uint4row"),
+)
 _AVX512_ALLOWANCE = 1.4
 
 
@@ -53,6 +58,7 @@ class Benchmark:
         torch.manual_seed(0)
         with strict_float32(self.watch.device):
             yield from map(self._allow_for_device, self._headline())
+            yield from self._other_formats()
             yield from self._cpu_points() if self._on_cpu else self._gpu_points()
 
     def _allow_for_device(self, found: Comparison) -> Comparison:
@@ -72,6 +78,15 @@ class Benchmark:
         ours, theirs = self.watch.in_turns(partial(mpbench.quantize, x, "e4m2"), x.clone, repeat=2)
         rate = f"{x.numel() / ours / 1e9:.2f} G values/s"
         yield Comparison("Rounding 2^25 values to e4m2", "clone", ours / theirs, rate, 1.5, 1.1)
+
+    def _other_formats(self) -> Iterator[Comparison]:
+        on_cpu = self._on_cpu
+        for spec in ("fp16/a100", "e4m3fn/h100"):
+            yield replace(self._product(spec, PRODUCT), at_most=15 if on_cpu else None)
+        for spec in _ON_PYTORCH:
+            yield replace(
+                self._model(RESNET, 8, spec=f"{spec}/fp32"), at_most=2 if on_cpu else None
+            )
 
     def _cpu_points(self) -> Iterator[Comparison]:
         yield self._model(RESNET, 1, repeat=3)
@@ -118,17 +133,17 @@ class Benchmark:
         work, against = "x".join(map(str, shape)), "torch.mm" if self._on_cpu else "cuBLAS"
         return Comparison(f"{work} in {spec}", against, ours / theirs, _mac_rate(shape, ours))
 
-    def _model(self, name: str, batch: int, training: bool = False, repeat: int = 1) -> Comparison:
+    def _model(
+        self, name: str, batch: int, training: bool = False, repeat: int = 1, spec: str = "e5m10"
+    ) -> Comparison:
         model, note = self._load(name)
         model.to(self.watch.device).train(training)
         images = self._normal(batch, 3, 224, 224)
         make = _training_step if training else _inference
-        works = (
-            make(one, images) for one in (mpbench.convert(model, "e5m10"), copy.deepcopy(model))
-        )
+        works = (make(one, images) for one in (mpbench.convert(model, spec), copy.deepcopy(model)))
         ours, theirs = self.watch.in_turns(*works, repeat=repeat)
         family, kind = re.split("_100|[.]", name)[0], "training" if training else "inference"
-        work = f"{family} {kind}, batch {batch}, e5m10{note}"
+        work = f"{family} {kind}, batch {batch}, {spec}{note}"
         return Comparison(work, "float32", ours / theirs, f"{batch / ours:,.1f} images/s")
 
     def _load(self, name: str) -> tuple[nn.Module, str]:
@@ -150,7 +165,7 @@ class Benchmark:
         return Comparison("e5m10 product on one thread", "two threads", one / two, at_least=1.8)
 
     def _hard_data(self, spec: str) -> Iterator[Comparison]:
-        target, (a, b) = parse_format(spec), self._factors(PRODUCT)
+        target, (a, b) = parse_format(spec).element, self._factors(PRODUCT)
         high, low = math.sqrt(target.largest), math.sqrt(target.min_normal) / 2
         kinds = {
             # With one sign the sums stay infinite, and never settle as NaN.

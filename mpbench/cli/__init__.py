@@ -7,7 +7,7 @@ import typer
 from rich.console import Console
 
 import mpbench
-from mpbench.cli import bench, doctor, formats, models, report, run
+from mpbench.cli import bench, doctor, export, formats, models, report, run
 from mpbench.errors import MpbenchError
 from mpbench.report.terminal import say
 
@@ -19,7 +19,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (run.run, report.report, formats.formats, models.models, bench.bench, doctor.doctor):
+for command in (
+    run.run,
+    report.report,
+    export.export,
+    formats.formats,
+    models.models,
+    bench.bench,
+    doctor.doctor,
+):
     app.command()(command)
 
 

@@ -13,6 +13,7 @@ from mpbench.errors import InputError
 from mpbench.quant.convert import Model, copy_of, precisions_in
 from mpbench.quant.handlers import function_name
 
+FOLDED = "_mpbench_folded_on"  # the size of the input that a folded model was traced on
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
 
 
@@ -21,6 +22,8 @@ def fold_batch_norm(model: Model, *inputs: Any) -> Model:
 
     That is where, on `inputs`, it alone reads the output of a convolution with weights of its own.
     """
+    if not inputs:
+        raise InputError("folding needs an example input, as in fold_batch_norm(model, images)")
     if precisions_in(model):
         raise InputError("fold batch normalisation first, and then convert the model")
     folded = copy_of(model).eval()
@@ -39,6 +42,7 @@ def fold_batch_norm(model: Model, *inputs: Any) -> Model:
     for parent in list(folded.modules()):
         for name, child in parent._modules.items():
             parent._modules[name] = replacements.get(child, child)
+    setattr(folded, FOLDED, list(inputs[0].shape[1:]))
     return folded.eval()
 
 

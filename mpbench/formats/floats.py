@@ -1,4 +1,4 @@
-"""Floating-point formats: their values, and how a number is rounded to one of them."""
+"""Floating-point and fixed-point formats: their values, and how numbers are rounded to them."""
 
 import math
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ class Specials(StrEnum):
     NAN_ONLY = "fn"  # the top code is NaN
     UNSIGNED_ZERO = "fnuz"  # -0 is NaN, and the bias is one higher
     NONE = "finite"
+    P3109 = "p3109"  # as UNSIGNED_ZERO, and the top code is infinity
+    TWOS_COMPLEMENT = "fixed"  # none, and one more negative value in place of -0
 
 
 class Rounding(StrEnum):
@@ -32,17 +34,16 @@ class Underflow(StrEnum):
     FLUSH = "ftz"
 
 
-_SUFFIXES = {
-    Specials.IEEE: "",
-    Specials.NAN_ONLY: "fn",
-    Specials.UNSIGNED_ZERO: "fnuz",
-    Specials.NONE: "fn",
-}
+_SUFFIXES = {Specials.NAN_ONLY: "fn", Specials.UNSIGNED_ZERO: "fnuz", Specials.NONE: "fn"}
 
 
 @dataclass(frozen=True)
 class FloatFormat:
-    """A sign, `exp` exponent bits and `man` fraction bits, with the way of rounding to them."""
+    """A sign, `exp` exponent bits and `man` fraction bits, with the way of rounding to them.
+
+    A fixed-point format is one with a single exponent bit: its subnormals and its one binade have
+    the same step.
+    """
 
     exp: int
     man: int
@@ -51,10 +52,31 @@ class FloatFormat:
     random_bits: int = MAX_RANDOM_BITS
     underflow: Underflow = Underflow.GRADUAL
     saturate: bool = False
+    own_bias: int | None = None
+    wraps: bool = False
 
     @property
     def name(self) -> str:
-        return f"e{self.exp}m{self.man}{_SUFFIXES[self.specials]}"
+        if self.is_fixed:
+            return f"fixed{self.bits}.{-self.step_exponent}"
+        if self.specials is Specials.P3109:
+            return f"binary{self.bits}p{self.precision}"
+        bias = "" if self.own_bias is None else f":bias{self.own_bias}"
+        return f"e{self.exp}m{self.man}{_SUFFIXES.get(self.specials, '')}{bias}"
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.specials is Specials.TWOS_COMPLEMENT
+
+    @property
+    def element(self) -> "FloatFormat":
+        """What a kernel sees of it. A scaled format has another."""
+        return self
+
+    @property
+    def values(self) -> "FloatFormat":
+        """With the same values, and no options."""
+        return FloatFormat(self.exp, self.man, self.specials, own_bias=self.own_bias)
 
     @property
     def bits(self) -> int:
@@ -67,7 +89,10 @@ class FloatFormat:
 
     @property
     def bias(self) -> int:
-        return (1 << (self.exp - 1)) - (self.specials is not Specials.UNSIGNED_ZERO)
+        usual = (1 << (self.exp - 1)) - (
+            self.specials not in (Specials.UNSIGNED_ZERO, Specials.P3109)
+        )
+        return usual if self.own_bias is None else self.own_bias
 
     @property
     def min_exponent(self) -> int:
@@ -75,7 +100,13 @@ class FloatFormat:
 
     @property
     def max_exponent(self) -> int:
-        return (1 << self.exp) - 1 - (self.specials is Specials.IEEE) - self.bias
+        return (self.top_code >> self.man) - self.bias
+
+    @property
+    def top_code(self) -> int:
+        """The encoding of the largest value."""
+        kept = {Specials.IEEE: 1 << self.man, Specials.NAN_ONLY: 1, Specials.P3109: 1}
+        return (1 << (self.exp + self.man)) - 1 - kept.get(self.specials, 0)
 
     @property
     def step_exponent(self) -> int:
@@ -94,39 +125,50 @@ class FloatFormat:
 
     @property
     def largest(self) -> float:
-        steps = (1 << self.precision) - 1 - (self.specials is Specials.NAN_ONLY)
+        steps = (1 << self.man) + self.top_code % (1 << self.man)
         return math.ldexp(steps, self.max_exponent - self.man)
 
     @property
+    def lowest(self) -> float:
+        return -self.largest - self.smallest * self.is_fixed
+
+    @property
     def saturates(self) -> bool:
-        return self.saturate or self.specials is Specials.NONE
+        return self.saturate or self.specials in (Specials.NONE, Specials.TWOS_COMPLEMENT)
 
     @property
     def overflow(self) -> float:
         """What a magnitude past the largest becomes."""
         if self.saturates:
             return self.largest
-        return math.inf if self.specials is Specials.IEEE else math.nan
+        return math.inf if self.specials in (Specials.IEEE, Specials.P3109) else math.nan
 
     @property
     def has_negative_zero(self) -> bool:
-        return self.specials is not Specials.UNSIGNED_ZERO
+        return self.specials in (Specials.IEEE, Specials.NAN_ONLY, Specials.NONE)
 
     @property
     def stochastic(self) -> bool:
         return self.rounding is Rounding.STOCHASTIC
 
-    def __str__(self) -> str:
-        parts = [self.name]
-        if self.saturate:
-            parts.append("sat")
+    @property
+    def options(self) -> str:
+        parts = ["sat"] * self.saturate + ["wrap"] * self.wraps
         if self.underflow is not Underflow.GRADUAL:
             parts.append(self.underflow)
         if self.stochastic and self.random_bits != MAX_RANDOM_BITS:
             parts.append(f"sr{self.random_bits}")
         elif self.rounding is not Rounding.EVEN:
             parts.append(self.rounding)
-        return ":".join(parts)
+        return "".join(f":{part}" for part in parts)
+
+    def __str__(self) -> str:
+        return self.name + self.options
+
+
+def fixed_point(bits: int, fraction_bits: int, symmetric: bool = False) -> FloatFormat:
+    specials = Specials.NONE if symmetric else Specials.TWOS_COMPLEMENT
+    return FloatFormat(1, bits - 2, specials, own_bias=3 + fraction_bits - bits)
 
 
 FLOAT32 = FloatFormat(8, 23)
@@ -144,4 +186,5 @@ NAMED_FORMATS = {
     "e3m2fn": FloatFormat(3, 2, Specials.NONE),
     "e2m3fn": FloatFormat(2, 3, Specials.NONE),
     "e2m1fn": FloatFormat(2, 1, Specials.NONE),
+    **{f"binary8p{p}": FloatFormat(8 - p, p - 1, Specials.P3109) for p in range(1, 8)},
 }

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from mpbench.errors import InputError, nearest
-from mpbench.formats.floats import FloatFormat
 from mpbench.formats.parse import parse_format
+from mpbench.formats.scaled import Format
 
 _OPTIONS = {
     **dict.fromkeys(("nearest", "rne"), ""),
@@ -29,9 +29,26 @@ class FloatingPoint:
         return f"e{self.exp}m{self.man}{':nosub' * (not self.subnormals)}{':sat' * self.saturate}"
 
 
-def format_of(number: FloatingPoint | str, rounding: str = "nearest") -> FloatFormat:
-    if not isinstance(number, FloatingPoint | str):
-        raise InputError(f"a format is a FloatingPoint or text, not {type(number).__name__}")
+@dataclass(frozen=True)
+class FixedPoint:
+    """The format fixedW.F: `wl` bits in two's complement, `fl` of them after the point."""
+
+    wl: int
+    fl: int
+
+    def __post_init__(self) -> None:
+        parse_format(str(self))
+
+    def __str__(self) -> str:
+        return f"fixed{self.wl}.{self.fl}"
+
+
+Number = FloatingPoint | FixedPoint | str
+
+
+def format_of(number: Number, rounding: str = "nearest") -> Format:
+    if not isinstance(number, Number):
+        raise InputError(f"a format is a FloatingPoint, a FixedPoint or text, not {number!r}")
     name = str(rounding).lower()
     if name not in _OPTIONS:
         raise InputError(f"there is no rounding {rounding!r}{nearest(name, _OPTIONS)}")

@@ -4,32 +4,19 @@ import itertools
 import math
 import re
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import lru_cache
-from typing import Any
 
-from mpbench.errors import InputError, nearest
-from mpbench.formats.floats import MAX_RANDOM_BITS, NAMED_FORMATS, FloatFormat, Rounding, Underflow
+from mpbench.errors import InputError
+from mpbench.formats.options import Options, named_format, read_operands, read_stage, read_unit
+from mpbench.formats.scaled import Format, Scale, ScaledFormat
 from mpbench.formats.spec import Spec
+from mpbench.formats.units import BITS, GPUS
 
 MAX_SPEC_LENGTH = 200
 MAX_GRID_SIZE = 1000
-MAX_CHUNK = 2**31
 
-_EXP_BITS = range(2, 9)
-_MAN_BITS = range(1, 24)
-_WIDTHS = re.compile(r"e([0-9]+)m([0-9]+)")
 _RANGES = re.compile(r"\be([0-9]+)(?:-([0-9]+))?m([0-9]+)(?:-([0-9]+))?\b")
-_COUNTED = re.compile(r"(sr|chunk)([0-9]+)")
-
-# Each option sets one thing, and nothing may be set twice.
-_OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
-    "sat": ("saturation", {"saturate": True}),
-    "nosub": ("underflow", {"underflow": Underflow.NO_SUBNORMALS}),
-    "ftz": ("underflow", {"underflow": Underflow.FLUSH}),
-    "kahan": ("way of summing", {"kahan": True}),
-    **{m.value: ("rounding", {"rounding": m}) for m in Rounding if m is not Rounding.EVEN},
-}
+_BITS_RANGE = re.compile(r":bits([0-9]+)-([0-9]+)\b")
 
 
 def parse_spec(text: str) -> Spec:
@@ -37,7 +24,7 @@ def parse_spec(text: str) -> Spec:
     return _parse_spec(_normalised(text))
 
 
-def parse_format(text: str) -> FloatFormat:
+def parse_format(text: str) -> Format:
     """Reads a lone format with its options."""
     spec = parse_spec(text)
     if "/" in text:
@@ -70,6 +57,9 @@ def _normalised(text: str) -> str:
 
 
 def _expand_part(part: str, spec: str) -> list[str]:
+    if (match := _BITS_RANGE.search(part)) and int(match[1]) <= int(match[2]) <= BITS[-1]:
+        counts = range(int(match[1]), int(match[2]) + 1)
+        return [part.replace(match[0], f":bits{count}") for count in counts]
     match = _RANGES.match(part)
     if not match or "-" not in match[0]:
         return [part]
@@ -78,8 +68,8 @@ def _expand_part(part: str, spec: str) -> list[str]:
     if exp_low > exp_high or man_low > man_high:
         raise InputError(f"bad spec {spec!r}: a range runs from low to high, as in 'e5m2-10'")
     try:
-        _named(f"e{exp_low}m{man_low}")
-        _named(f"e{exp_high}m{man_high}")
+        named_format(f"e{exp_low}m{man_low}")
+        named_format(f"e{exp_high}m{man_high}")
     except InputError as error:
         raise InputError(f"bad spec {spec!r}: {error}") from None
     widths = itertools.product(range(exp_low, exp_high + 1), range(man_low, man_high + 1))
@@ -97,62 +87,24 @@ def _parse_spec(text: str) -> Spec:
 def _assemble(parts: list[str]) -> Spec:
     if len(parts) > 3:
         raise InputError("it has at most three parts, operands/product/sum")
-    formats, orders = zip(*map(_parse_part, parts), strict=True)
-    if any(orders[:-1]):
-        raise InputError("chunkN and kahan belong on the sum, which is the last part")
-    if parts[-1] == "fp32" and len(parts) < 3:
-        return Spec(formats[0])
-    product = None if len(parts) == 2 else formats[len(parts) // 2]
-    return Spec(formats[0], product, formats[-1], **orders[-1])
-
-
-def _parse_part(part: str) -> tuple[FloatFormat, dict[str, Any]]:
-    """A format, and the fields of Spec that say how to sum in it."""
-    name, *options = part.split(":")
-    base = _named(name)
-    seen: dict[str, str] = {}
-    fields: dict[str, Any] = {}
-    for option in options:
-        kind, settings = _option(option)
-        if kind in seen:
-            raise InputError(f"{seen[kind]!r} and {option!r} both set the {kind}; keep one")
-        seen[kind] = option
-        fields |= settings
-    order: dict[str, Any] = {key: fields.pop(key) for key in ("chunk", "kahan") if key in fields}
-    return replace(base, **fields), order
-
-
-def _named(name: str) -> FloatFormat:
-    if name in NAMED_FORMATS:
-        return NAMED_FORMATS[name]
-    if match := _WIDTHS.fullmatch(name):
-        exp, man = int(match[1]), int(match[2])
-        if exp in _EXP_BITS and man in _MAN_BITS:
-            return FloatFormat(exp, man)
-        exp = min(max(exp, _EXP_BITS[0]), _EXP_BITS[-1])
-        man = min(max(man, _MAN_BITS[0]), _MAN_BITS[-1])
-        raise InputError(
-            f"eXmY has 2 to 8 exponent bits and 1 to 23 mantissa bits; did you mean 'e{exp}m{man}'?"
-        )
-    if _RANGES.fullmatch(name):
-        raise InputError("a range names several formats, so only a grid can hold it")
-    if not name:
-        raise InputError("a format's name is missing, such as 'e4m2' or 'fp16'")
-    names = [*NAMED_FORMATS, *(f"e{exp}m{man}" for exp in _EXP_BITS for man in _MAN_BITS)]
-    raise InputError(f"there is no format {name!r}{nearest(name, names)}")
-
-
-def _option(option: str) -> tuple[str, dict[str, Any]]:
-    if option in _OPTIONS:
-        return _OPTIONS[option]
-    match = _COUNTED.fullmatch(option)
-    if not match:
-        raise InputError(f"there is no option {option!r}{nearest(option, [*_OPTIONS, 'chunk64'])}")
-    count = int(match[2])
-    if match[1] == "sr":
-        if not 1 <= count <= MAX_RANDOM_BITS:
-            raise InputError(f"srN takes 1 to {MAX_RANDOM_BITS} random bits; 'sr' has them all")
-        return "rounding", {"rounding": Rounding.STOCHASTIC, "random_bits": count}
-    if not 1 <= count <= MAX_CHUNK:
-        raise InputError(f"chunkN takes 1 to {MAX_CHUNK} terms, as in 'chunk64'")
-    return "way of summing", {"chunk": count}
+    readers = [Options(name, texts) for name, *texts in (part.split(":") for part in parts)]
+    first, last = readers[0], readers[-1]
+    operands = read_operands(first)
+    scaled = isinstance(operands, ScaledFormat)
+    if len(parts) < 3 and (parts[-1] == "fp32" or (scaled and last is first)):
+        spec = Spec(operands)
+    elif isinstance(operands, ScaledFormat) and operands.scale is Scale.ROW:
+        raise InputError(f"{operands.name} has an offset, so it goes with /fp32 only")
+    elif last is first:
+        spec = Spec(operands, operands.element, operands.element, **last.take("chunk", "kahan"))
+    elif len(parts) == 2 and last.name in (*GPUS, "unit"):
+        unit, promote = read_unit(last, operands), last.take("promote").get("promote", 0)
+        if promote % unit.terms:
+            raise InputError(f"promoteN takes a multiple of the unit's {unit.terms} terms")
+        spec = Spec(operands, None, unit.result, promote, unit=unit)
+    else:
+        product = read_stage(readers[1], operands) if len(parts) == 3 else None
+        spec = Spec(operands, product, read_stage(last, operands), **last.take("chunk", "kahan"))
+    for reader in readers:
+        reader.finish()
+    return spec

@@ -8,7 +8,8 @@ from mpbench.formats.parse import parse_format, parse_spec
 
 PRODUCT_KINDS = ("conv", "linear", "matmul")
 OTHER_KINDS = ("norm", "pool", "softmax", "activation", "elementwise")
-KINDS = (*PRODUCT_KINDS, *OTHER_KINDS)
+DEFAULT_KINDS = (*PRODUCT_KINDS, "embedding")
+KINDS = (*DEFAULT_KINDS, *OTHER_KINDS)
 
 ROLES = ("input", "weight", "bias", "output", "gradient")
 _PASSES = ("spec", "backward")
@@ -18,10 +19,10 @@ OPTIMIZER_KEYS = ("grad", "momentum", "acc", "weight")
 
 def parse_ops(ops: str | Iterable[str] | None) -> tuple[str, ...]:
     """The kinds that a spec covers besides the products, which it always does."""
-    items = [ops] if isinstance(ops, str) else ops or ()
+    items = ops if isinstance(ops, Iterable) and not isinstance(ops, str) else [ops or ""]
     names = {name.strip().lower() for item in items for name in str(item).split(",")} - {""}
     choices = (*OTHER_KINDS, "all", "products")
-    for name in sorted(names.difference(choices, PRODUCT_KINDS)):
+    for name in sorted(names.difference(choices, DEFAULT_KINDS)):
         raise InputError(f"there is no kind of operator {name!r}{nearest(name, choices)}")
     return tuple(kind for kind in OTHER_KINDS if kind in names or "all" in names)
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 from mpbench.formats.floats import FLOAT32, FloatFormat, Rounding
+from mpbench.formats.scaled import Format, ScaledFormat
+from mpbench.formats.units import MatrixUnit
 
 # Raised whenever a spec would compute other bits than before. It is part of each record's key.
 ARITHMETIC_VERSION = 1
@@ -10,11 +12,12 @@ ARITHMETIC_VERSION = 1
 
 @dataclass(frozen=True)
 class Spec:
-    operands: FloatFormat
+    operands: Format
     product: FloatFormat | None = None  # None: exact
     sum: FloatFormat | None = None  # None: PyTorch's own kernel makes products and sums
     chunk: int = 0  # 0: one run
     kahan: bool = False
+    unit: MatrixUnit | None = None  # which gives `sum`, and whose chunks are added in float32
 
     @property
     def is_baseline(self) -> bool:
@@ -23,7 +26,7 @@ class Spec:
 
     @property
     def formats(self) -> list[FloatFormat]:
-        return [part for part in (self.operands, self.product, self.sum) if part]
+        return [part for part in (self.operands.element, self.product, self.sum) if part]
 
     @property
     def stochastic(self) -> bool:
@@ -33,21 +36,29 @@ class Spec:
     def saturates(self) -> bool:
         """Whether an overflow can pass without leaving an infinity or a NaN."""
         inward = (Rounding.ZERO, Rounding.ODD)
-        return any(part.saturates or part.rounding in inward for part in self.formats)
+        stops = any(part.rounding in inward for part in self.formats[: 1 if self.unit else None])
+        return stops or any(part.saturates for part in self.formats)
 
     def spelled_out(self) -> dict[str, str]:
         """The arithmetic of the operands, of each product and of each sum."""
         if self.sum is None:
             operands = "fp32" if self.is_baseline else str(self.operands)
             return {"operands": operands, "product": "pytorch", "sum": "pytorch"}
-        order = ":kahan" if self.kahan else f":chunk{self.chunk}" if self.chunk else ""
-        product = str(self.product or "exact")
-        return {"operands": str(self.operands), "product": product, "sum": f"{self.sum}{order}"}
+        chunk = f":{'promote' if self.unit else 'chunk'}{self.chunk}" * bool(self.chunk)
+        total = f"{self.unit or self._stage(self.sum)}{':kahan' * self.kahan}{chunk}"
+        product = self._stage(self.product) if self.product else "exact"
+        return {"operands": str(self.operands), "product": product, "sum": total}
+
+    def _stage(self, stage: FloatFormat) -> str:
+        integers = isinstance(self.operands, ScaledFormat) and self.operands.is_integer
+        whole = integers and stage.is_fixed and stage.step_exponent == 0
+        return f"int{stage.bits}{stage.options}" if whole else str(stage)
 
     def __str__(self) -> str:
         """The shortest text that parses to this spec."""
         if self.sum is None:
-            return "fp32" if self.is_baseline else f"{self.operands}/fp32"
+            lone = isinstance(self.operands, ScaledFormat)
+            return "fp32" if self.is_baseline else f"{self.operands}{'/fp32' * (not lone)}"
         parts = self.spelled_out()
         if self.operands == self.product == self.sum:
             return parts["sum"]

@@ -49,6 +49,11 @@ def backward(
     return gradients
 
 
+def sum_products(run: Pass, role: int, a: Operand, b: Operand, shape: Ints) -> Tensor:
+    """Of operands that are rounded already, with no -0, whatever their strides."""
+    return run.contract(role, _loops(_view("", a), _view("", b), "", shape), a, b)
+
+
 def sum_to(run: Pass, staged: Operand, shape: Ints) -> Tensor:
     """The gradient of a bias of this shape."""
     return run.bias_gradient(_loops(_ABSENT, _view("", staged), "", shape), staged)

@@ -1,7 +1,7 @@
 """Chooses a CUDA kernel and its tile for a contraction. The choice changes the speed only."""
 
 import ctypes
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
 
 from mpbench.kernels.cache import translation_unit
@@ -47,6 +47,8 @@ def tiles_for(recipe: Recipe, arch: int) -> list[Tile]:
         Tile(16, 32, 32, 1, 2, 4, 2),
         Tile(1, 16, 128, 1, 2, 4, 2),
     ]
+    if run := recipe.job.unit.terms:  # a matrix unit's run must not straddle two tiles
+        return [tile for tile in (replace(tiles[0], terms=32), *tiles[1:]) if tile.terms % run == 0]
     if _pair(recipe, arch):
         return [Tile(128, 128, 16, 8, 8, 4, 2), Tile(64, 256, 16, 8, 8, 4, 2), *tiles]
     if recipe.light:
@@ -108,11 +110,11 @@ def _fastest(
         blocks = batch * _ceil_div(rows, tile.rows) * _ceil_div(columns, tile.columns)
         return cycles(blocks, issued, latency, tile.blocks_per_sm + (outputs < 64))
 
-    tile = min(tiles_for(recipe, arch), key=tiled_cycles)
+    tile = min(tiles_for(recipe, arch), key=tiled_cycles, default=None)
     load = 60 if along_terms[1] else 8  # a warp's loads coalesce only along the columns
     blocks = batch * rows * _ceil_div(columns, THREADS)
     direct = cycles(blocks, 8 * (200 + terms * (scalar_step + load)), terms * 100 + 1000, 6)
-    if direct < tiled_cycles(tile):
+    if tile is None or direct < tiled_cycles(tile):
         return direct_kernel(recipe)
     return tiled_kernel(recipe, arch, tile, along_terms)
 

@@ -87,13 +87,18 @@ class Operand(NamedTuple):
 
 
 def combine(
-    operation: Operation, a: Tensor, b: Tensor | None, target: FloatFormat, seed: int
+    operation: Operation,
+    a: Tensor,
+    b: Tensor | None,
+    target: FloatFormat,
+    seed: int = 0,
+    keep_zero_sign: bool = True,
 ) -> Tensor:
     """The exact result of `operation`, rounded once. The tensors have one shape."""
     out = torch.empty_like(a, dtype=torch.float32)
     if out.numel():
         recipe = rounding_recipe(target, operation)
-        job = rounding_job(recipe, a, out.data_ptr(), out.stride(), seed, True, b)
+        job = rounding_job(recipe, a, out.data_ptr(), out.stride(), seed, keep_zero_sign, b)
         _backend(out.device).round(recipe, job, out.device)
     return out
 

@@ -10,7 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mpbench.formats import FLOAT32, FloatFormat, Spec, parse_format, parse_spec
+from mpbench.formats import (
+    FLOAT32,
+    FloatFormat,
+    Format,
+    ScaledFormat,
+    Spec,
+    parse_format,
+    parse_spec,
+)
 from mpbench.formats.floats import FLOAT16
 from mpbench.kernels.launch import Operand, contract
 from mpbench.kernels.layout import Loops
@@ -19,6 +27,7 @@ from mpbench.kernels.recipe import Arithmetic
 # Each use of random bits within a call adds its own number to the call's seed.
 INPUT, WEIGHT, BIAS, OUTPUT = range(4)
 _SUM_OF = 4
+_STARTS = "starts"
 
 
 @dataclass(frozen=True)
@@ -30,7 +39,8 @@ class Pass:
     """
 
     spec: Spec
-    formats: tuple[FloatFormat, ...]  # by role; that of OUTPUT is for the gradient that enters
+    formats: tuple[Format, ...]  # by role; that of OUTPUT is for the gradient that enters
+    starts: bool = False  # the bias is the initial value of each sum
     seed: int = 0
 
     @classmethod
@@ -40,7 +50,12 @@ class Pass:
     def __str__(self) -> str:
         """The spec, and then each role's format if one differs from the spec's."""
         usual = set(self.formats) == {self.spec.operands}
-        return " ".join(map(str, [self.spec, *(() if usual else self.formats)]))
+        words = [self.spec, *(() if usual else self.formats), *[_STARTS] * self.starts]
+        return " ".join(map(str, words))
+
+    @property
+    def is_scaled(self) -> bool:
+        return any(isinstance(part, ScaledFormat) for part in self.formats)
 
     @property
     def stochastic(self) -> bool:
@@ -52,7 +67,9 @@ class Pass:
 
     def operand(self, tensor: Tensor, role: int) -> Operand:
         target = self.formats[role]
-        if target == FLOAT32 and not self.on_pytorch and tensor.is_cpu:
+        assert isinstance(target, FloatFormat)
+        # A matrix unit's result depends on where its operands' format has subnormals.
+        if target == FLOAT32 and tensor.is_cpu and not (self.on_pytorch or self.spec.unit):
             target = _holding(tensor)
         return Operand(tensor, target, self.seed + role)
 
@@ -60,7 +77,8 @@ class Pass:
         self, role: int, loops: Loops, a: Operand, b: Operand, bias: Operand | None = None
     ) -> Tensor:
         """The output, or the gradient of the operand that has `role`, from staged operands."""
-        arithmetic = Arithmetic(a.format, b.format, self.spec, bias and bias.format)
+        starts = self.starts and bias is not None
+        arithmetic = Arithmetic(a.format, b.format, self.spec, bias and bias.format, starts)
         seed = self.seed + _SUM_OF + role
         return contract(loops, arithmetic, a.tensor, b.tensor, bias and bias.tensor, seed)
 
@@ -70,14 +88,15 @@ class Pass:
         spec = self.spec
         summing = spec if spec.product == gradient.format else replace(spec, product=None)
         one = gradient._replace(tensor=gradient.tensor.new_ones(1))
-        return Pass(summing, self.formats, self.seed).contract(BIAS, loops, one, gradient)
+        return replace(self, spec=summing).contract(BIAS, loops, one, gradient)
 
 
 @lru_cache(maxsize=4096)
-def _parse_pass(text: str) -> tuple[Spec, tuple[FloatFormat, ...]]:
-    first, *names = text.split()
+def _parse_pass(text: str) -> tuple[Spec, tuple[Format, ...], bool]:
+    first, *names = text.removesuffix(_STARTS).split()
     spec = parse_spec(first)
-    return spec, tuple(map(parse_format, names)) or (spec.operands,) * _SUM_OF
+    formats = tuple(map(parse_format, names)) or (spec.operands,) * _SUM_OF
+    return spec, formats, text.endswith(_STARTS)
 
 
 def _holding(tensor: Tensor) -> FloatFormat:

@@ -90,9 +90,10 @@ def _struct(name: str, *groups: tuple[Any, str]) -> type[ctypes.Structure]:
 
 
 def _lane(name: str, real: Any, precision: int, max_exponent: int) -> Lane:
-    reals = "shift shift_less_one low high gap min_normal largest overflow to_top from_top"
+    reals = "shift shift_less_one low high gap min_normal largest lowest overflow to_top from_top"
     grid = _struct("Grid", (_U64, "noise_mask"), (_I64, "man"), (real, reals))
     constants = _struct("MacConstants", (grid, "product sum"), (real, "scale unscale"))
+    unit = _struct("UnitConstants", (_I64, "terms"), (real, "places a_min_normal b_min_normal"))
     contraction = _struct(
         "Contraction",
         (_POINTER, "a b out bias"),
@@ -100,6 +101,7 @@ def _lane(name: str, real: Any, precision: int, max_exponent: int) -> Lane:
         (_I64, "chunk padded"),
         (Axes, "batch rows columns terms"),
         (constants, "quick careful"),
+        (unit, "unit"),
     )
     rounding = _struct(
         "Rounding",

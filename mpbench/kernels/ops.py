@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from mpbench.errors import UnsupportedProductError
-from mpbench.formats import parse_format
-from mpbench.kernels import conv, einsum, matmul, transposed
+from mpbench.formats import FloatFormat, Scale, parse_format
+from mpbench.kernels import conv, einsum, matmul, scaled, scales, transposed
 from mpbench.kernels.launch import Operand, combine
 from mpbench.kernels.layer import Pass
 from mpbench.kernels.recipe import Operation
@@ -52,17 +52,23 @@ def _refuse_second_derivative(ctx: Any, *gradients: Any) -> None:
 
 
 def _define_layer(name: str, layer: ModuleType, settings: str = "") -> Any:
-    """`layer` has forward, backward and output_shape; `settings` declares their last arguments."""
+    """`layer` has forward, backward and output_shape; `settings` declares their last argument."""
+    count = bool(settings)
 
     def run(x: Tensor, w: Tensor, bias: Any, spec: str, _: str, seed: Any, *rest: Any) -> Any:
-        return layer.forward(Pass.parse(spec, _number(seed)), x, w, bias, *rest)
+        now, own, weight_scale = Pass.parse(spec, _number(seed)), rest[:count], rest[count:]
+        if now.is_scaled:
+            return scaled.forward(layer, now, x, w, bias, own, *weight_scale)
+        return layer.forward(now, x, w, bias, *own)
 
     def fake(x: Tensor, w: Tensor, bias: Any, spec: str, _: str, seed: Any, *rest: Any) -> Tensor:
-        return x.new_empty(layer.output_shape(x, w, *rest))
+        return x.new_empty(layer.output_shape(x, w, *rest[:count]))
 
     def run_backward(ran: str, ran_seed: Any, spec: str, seed: Any, *rest: Any) -> Any:
-        passes = Pass.parse(ran, _number(ran_seed)), Pass.parse(spec, _number(seed))
-        return layer.backward(*passes, *rest)
+        before, now = Pass.parse(ran, _number(ran_seed)), Pass.parse(spec, _number(seed))
+        if before.is_scaled or now.is_scaled:
+            return scaled.backward(layer, before, now, *rest)
+        return layer.backward(before, now, *rest)
 
     def fake_backward(*arguments: Any) -> list[Tensor]:
         *operands, wanted = arguments[5:9]
@@ -86,25 +92,43 @@ def _define_layer(name: str, layer: ModuleType, settings: str = "") -> Any:
         wanted = ctx.needs_input_grad[:3]
         seed = draw_seed(Pass.parse(ctx.backward_spec).stochastic)
         passes = ctx.spec, forward_seed, ctx.backward_spec, seed
-        found = iter(backward_op(*passes, gradient, *operands, wanted, *ctx.settings))
+        found = iter(backward_op(*passes, gradient, *operands, wanted, *ctx.settings[:count]))
         return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
 
-    schema = f"({_OPERANDS}, str spec, str backward_spec, Tensor? seed{settings}) -> Tensor"
+    schema = (
+        f"({_OPERANDS}, str spec, str backward_spec, Tensor? seed{settings}, "
+        "Tensor? weight_scale=None) -> Tensor"
+    )
     return _define(name, schema, run, fake, differentiate, remember)
+
+
+def _round(x: Tensor, name: str, seed: Tensor | None, leading: int = 0) -> Tensor:
+    """Each index of the `leading` axes has a scale of its own, in a format with scales."""
+    target = parse_format(name)
+    if isinstance(target, FloatFormat):
+        return Operand(x, target, _number(seed)).rounded()
+    rows = torch.atleast_1d(x)
+    own = range(rows.dim() - 1 if target.scale is Scale.ROW else leading)
+    rounded = scales.simulate(rows, target, scales.Along(tuple(own), rows.dim() - 1), _number(seed))
+    return torch.empty_like(x).copy_(rounded.view(x.shape))
+
+
+def _combine(operation: str, a: Tensor, b: Tensor | None, name: str, seed: Tensor | None) -> Tensor:
+    return combine(Operation(operation), a, b, parse_format(name).element, _number(seed))
 
 
 round_op = _define(
     "round",
-    "(Tensor x, str format, Tensor? seed) -> Tensor",
-    run=lambda x, name, seed: Operand(x, parse_format(name), _number(seed)).rounded(),
-    fake=lambda x, name, seed: torch.empty_like(x),
-    differentiate=lambda ctx, gradient: (gradient, None, None),
+    "(Tensor x, str format, Tensor? seed, int leading=0) -> Tensor",
+    run=_round,
+    fake=lambda x, *_: torch.empty_like(x),
+    differentiate=lambda ctx, gradient: (gradient, *[None] * (len(ctx.needs_input_grad) - 1)),
 )
 combine_op = _define(
     "combine",
     "(str operation, Tensor a, Tensor? b, str format, Tensor? seed) -> Tensor",
-    run=lambda how, a, b, to, seed: combine(Operation(how), a, b, parse_format(to), _number(seed)),
-    fake=lambda how, a, b, to, seed: torch.empty_like(a, dtype=torch.float32),
+    run=_combine,
+    fake=lambda operation, a, *_: torch.empty_like(a, dtype=torch.float32),
     differentiate=_refuse_second_derivative,
 )
 linear_op = _define_layer("linear", matmul)

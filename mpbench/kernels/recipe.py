@@ -6,12 +6,14 @@ the same shortcuts share one build.
 
 import ctypes
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cache
 
-from mpbench.formats import FLOAT32, FloatFormat, Rounding, Spec, Underflow, parse_spec
+from mpbench.errors import InputError
+from mpbench.formats import FLOAT32, FloatFormat, Rounding, Spec, Specials, Underflow, parse_spec
 from mpbench.formats.floats import BFLOAT16, FLOAT16
+from mpbench.formats.units import MatrixUnit
 from mpbench.kernels.layout import DOUBLE, FLOAT, Lane
 
 _MODES = {
@@ -39,6 +41,8 @@ class Operation(StrEnum):
     ADD = "Add"
     MULTIPLY = "Multiply"
     DIVIDE = "Divide"
+    SCALE = "Scale"  # divides by a float64 tensor
+    RESCALE = "Rescale"  # and multiplies the rounded quotient by it
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,7 @@ class Arithmetic:
     b: FloatFormat
     spec: Spec
     own_bias: FloatFormat | None = None
+    starts: bool = False  # the bias is the sum's initial value, and not its last term
 
     @property
     def bias(self) -> FloatFormat:
@@ -103,11 +108,12 @@ class Recipe:
 @cache
 def rounding_recipe(target: FloatFormat, operation: Operation = Operation.ROUND) -> Recipe:
     # The constant that rounds, 1.5 2^s times a binade, must be finite, and s at least 2.
-    narrow = target.rounding is Rounding.EVEN and target.exp < 8 and target.man <= 21
+    narrow = _ties_to_even(target) and target.man <= 21 and _top_scale(target, FLOAT) >= 0
     lane = FLOAT if operation is Operation.ROUND and (narrow or target == FLOAT32) else DOUBLE
     source = DOUBLE if operation is Operation.NARROW else FLOAT
+    other = DOUBLE if operation in (Operation.SCALE, Operation.RESCALE) else FLOAT
     prelude = (
-        f"using Real = {lane.name};\nusing Source = {source.name};\n"
+        f"using Real = {lane.name};\nusing Source = {source.name};\nusing Other = {other.name};\n"
         f"using ElementStyle = {_style(target, lane, on_grid=False)};\n"
         f"constexpr Operation kOperation = Operation::{operation};"
     )
@@ -118,35 +124,33 @@ def rounding_recipe(target: FloatFormat, operation: Operation = Operation.ROUND)
 @cache
 def contraction_recipe(arithmetic: Arithmetic) -> Recipe:
     spec, total = arithmetic.spec, arithmetic.sum
+    if spec.unit:
+        return _unit_recipe(arithmetic, spec.unit)
+    if (total.wraps or total.man > FLOAT32.man) and arithmetic.term_step < 0:
+        raise InputError(f"the sum of {spec} takes only integers, in both passes")
     product = spec.product or total  # a fused recipe ignores it
     lane = FLOAT if _float32_is_enough(arithmetic) else DOUBLE
     emulated = [stage for stage in arithmetic.stages if not _is_native(stage, lane)]
-    summation = "Kahan" if spec.kahan else "Chunked" if spec.chunk else "Plain"
+    plain = not (spec.kahan or spec.chunk)
+    factors = arithmetic.a, arithmetic.b
+    # The quick pass needs a scale that the lane can hold, and a sum that seldom nears its top.
+    has_quick = bool(emulated) and all(s.max_exponent > 0 and not s.is_fixed for s in emulated)
     flags = {
         "fused": spec.product is None,
         "sticky": not (_is_native(total, lane) or _plain_add_is_enough(arithmetic, lane)),
         # A factor times 2^s - 1 then fits the lane.
-        "factor_splits": max(arithmetic.a.precision, arithmetic.b.precision) <= product.precision,
-        "has_quick": bool(emulated),
+        "factor_splits": max(factor.precision for factor in factors) <= product.precision,
+        "has_quick": has_quick,
+        # The CPU's table of products has a line for each factor, told apart by three fraction bits.
+        "few_values": (
+            all(f.man <= 3 and f.bits <= 8 and f.step_exponent > -127 for f in factors)
+            and (lane is FLOAT and spec.product in emulated and plain and has_quick)
+        ),
     }
-    # The CPU's table of products has a line for each factor, told apart by three fraction bits.
-    flags["few_values"] = (
-        all(factor.man <= 3 and factor.bits <= 8 for factor in (arithmetic.a, arithmetic.b))
-        and lane is FLOAT
-        and spec.product in emulated
-        and summation == "Plain"
-    )
     product_on_grid = bool(spec.product) and arithmetic.product_step >= product.step_exponent
-    prelude = "\n".join(
-        [
-            f"using Real = {lane.name};",
-            "struct Recipe {",
-            f"  using Product = {_style(product, lane, product_on_grid)};",
-            f"  using Sum = {_style(total, lane, arithmetic.term_step >= total.step_exponent)};",
-            f"  static constexpr Summation summation = Summation::{summation};",
-            *(f"  static constexpr bool {name} = {int(value)};" for name, value in flags.items()),
-            "};",
-        ]
+    styles = (
+        _style(product, lane, product_on_grid),
+        _style(total, lane, arithmetic.term_step >= total.step_exponent),
     )
 
     def constants(scale: int, quick: bool) -> ctypes.Structure:
@@ -156,24 +160,72 @@ def contraction_recipe(arithmetic: Arithmetic) -> Recipe:
     careful = _careful_scale(arithmetic, lane)
     # At the quick scale, any value in a format's top binade overflows the lane as it is rounded.
     # Ties-to-even needs room above the format, so it sets the scale where the modes are mixed.
-    leading = [stage for stage in emulated if stage.rounding is Rounding.EVEN] or emulated
-    quick = max([careful, *(_top_scale(stage, lane) + 1 for stage in leading)])
+    leading = list(filter(_ties_to_even, emulated)) or emulated
+    quick = max([careful, *(_top_scale(stage, lane) + 1 for stage in leading if has_quick)])
     job = lane.contraction(
         chunk=spec.chunk, quick=constants(quick, True), careful=constants(careful, False)
     )
-    plain = summation == "Plain"
-    pair = _pair_type(arithmetic) if plain else None
+    pair = _pair_type(arithmetic) if plain and not arithmetic.starts else None
+    prelude = contraction_prelude(arithmetic, lane, styles, **flags)
     return Recipe(arithmetic, lane, prelude, job, pair, light=plain and lane is FLOAT)
+
+
+def contraction_prelude(
+    arithmetic: Arithmetic, lane: Lane, styles: tuple[str, str], **shortcuts: bool
+) -> str:
+    spec = arithmetic.spec
+    summation = "Kahan" if spec.kahan else "Chunked" if spec.chunk else "Plain"
+    flags = dict.fromkeys(("fused", "sticky", "factor_splits", "has_quick", "few_values"), False)
+    flags |= shortcuts | {"starts": arithmetic.starts, "matrix_unit": bool(spec.unit)}
+    return "\n".join(
+        [
+            f"using Real = {lane.name};",
+            "struct Recipe {",
+            f"  using Product = {styles[0]};",
+            f"  using Sum = {styles[1]};",
+            f"  static constexpr Summation summation = Summation::{summation};",
+            *(f"  static constexpr bool {name} = {int(value)};" for name, value in flags.items()),
+            "};",
+        ]
+    )
+
+
+def _unit_recipe(arithmetic: Arithmetic, unit: MatrixUnit) -> Recipe:
+    a, b, result = arithmetic.a, arithmetic.b, arithmetic.sum
+    # Float32 lanes hold the products, far from both ends of their range, and add them as 32-bit
+    # integers. Each is below 4 2^bits. They only cut, and only to float32's own exponents.
+    narrow = (
+        arithmetic.product_bits <= FLOAT.precision
+        and arithmetic.product_step >= -64
+        and a.max_exponent + b.max_exponent <= 40
+        and unit.terms << (unit.bits + 2) <= 2**31
+        and not (unit.nearest or unit.out or arithmetic.starts)
+    )
+    lane = FLOAT if narrow else DOUBLE
+    # A result past the largest value overflows even though it is cut, as on the GPUs.
+    overflow = _overflow_style(replace(result, rounding=Rounding.EVEN))
+    style = "Style<1, Mode::Zero, Underflow::Gradual, 0, Overflow::Infinite>"
+    style = style if narrow else _style(result, lane, False, overflow)
+    constants = lane.mac_constants(_grid(result, lane, 0), _grid(result, lane, 0), 1, 1)
+    sizes = unit.terms, 2.0**unit.bits, a.min_normal, b.min_normal
+    job = lane.contraction(chunk=arithmetic.spec.chunk, careful=constants, unit=sizes)
+    prelude = contraction_prelude(arithmetic, lane, (style, style), fused=True)
+    return Recipe(arithmetic, lane, prelude, job)
 
 
 def recipe_for(text: str) -> Recipe:
     """The recipe of a spec's forward pass."""
     spec = parse_spec(text)
-    return contraction_recipe(Arithmetic(spec.operands, spec.operands, spec))
+    return contraction_recipe(Arithmetic(spec.operands.element, spec.operands.element, spec))
 
 
 def _is_native(stage: FloatFormat, lane: Lane) -> bool:
     return lane is FLOAT and stage == FLOAT32
+
+
+def _ties_to_even(stage: FloatFormat) -> bool:
+    """Whether it does so as the lanes do, by the last fraction bit."""
+    return stage.rounding is Rounding.EVEN and (stage.man > 0 or stage.exp == 1)
 
 
 def _spare_bits(stage: FloatFormat, lane: Lane) -> int:
@@ -182,7 +234,7 @@ def _spare_bits(stage: FloatFormat, lane: Lane) -> int:
 
 def _top_scale(stage: FloatFormat, lane: Lane) -> int:
     """The scale that puts the format's top binade, with its rounding constant, at the lane's."""
-    room = _spare_bits(stage, lane) if stage.rounding is Rounding.EVEN else 0
+    room = _spare_bits(stage, lane) if _ties_to_even(stage) else 0
     return lane.max_exponent - stage.max_exponent - room
 
 
@@ -215,7 +267,7 @@ def _float32_is_enough(arithmetic: Arithmetic) -> bool:
     product, total = arithmetic.spec.product, arithmetic.sum
     emulated = [stage for stage in arithmetic.stages if stage != FLOAT32]
     # The rounding tricks need more than man + 2 spare bits, and a product with two to spare.
-    if any(stage.rounding is not Rounding.EVEN or stage.man > 10 for stage in emulated):
+    if any(not _ties_to_even(stage) or stage.man > 10 or stage.wraps for stage in emulated):
         return False
     if product in emulated and arithmetic.product_bits > FLOAT.precision - 2:
         return False
@@ -249,21 +301,33 @@ def _pair_type(arithmetic: Arithmetic) -> str | None:
     return None
 
 
-def _style(stage: FloatFormat, lane: Lane, on_grid: bool) -> str:
-    uniform = stage.rounding in (*_NEAREST, Rounding.STOCHASTIC) and not stage.saturates
-    overflow = "Infinite" if math.isinf(stage.overflow) else "NotANumber"
+def _overflow_style(stage: FloatFormat) -> str:
+    if stage.is_fixed:
+        return "Wrapped" if stage.wraps else "Clamped"
+    if stage.saturates or stage.rounding not in (*_NEAREST, Rounding.STOCHASTIC):
+        return "Mixed"
+    # An infinity comes from a trip to the lane's top, which must be one multiplication away.
+    by_trip = stage.specials is Specials.IEEE and stage.max_exponent > 0
+    return "Infinite" if by_trip else "NotANumber" if math.isnan(stage.overflow) else "Mixed"
+
+
+def _style(stage: FloatFormat, lane: Lane, on_grid: bool, overflow: str | None = None) -> str:
+    by_code = stage.rounding is Rounding.EVEN and not _ties_to_even(stage)
+    mode = (
+        "Exact" if on_grid and stage.is_fixed else "EvenCode" if by_code else _MODES[stage.rounding]
+    )
     arguments = [
         int(_is_native(stage, lane)),
-        f"Mode::{_MODES[stage.rounding]}",
+        f"Mode::{mode}",
         f"Underflow::{_UNDERFLOWS[stage.underflow]}",
         int(on_grid and stage.underflow is not Underflow.NO_SUBNORMALS),
-        f"Overflow::{overflow if uniform else 'Mixed'}",
+        f"Overflow::{overflow or _overflow_style(stage)}",
     ]
     return f"Style<{', '.join(map(str, arguments))}>"
 
 
 def _grid(stage: FloatFormat, lane: Lane, scale: int, quick: bool = False) -> ctypes.Structure:
-    shift = _spare_bits(stage, lane) if stage.rounding is Rounding.EVEN else -stage.man
+    shift = _spare_bits(stage, lane) if _ties_to_even(stage) else -stage.man
 
     def scaled(exponent: int) -> float:
         # Some constants leave the lane's range in the quick pass, which gives up or omits them.
@@ -280,6 +344,7 @@ def _grid(stage: FloatFormat, lane: Lane, scale: int, quick: bool = False) -> ct
         gap=scaled(stage.min_exponent + stage.man + shift),
         min_normal=scaled(stage.min_exponent),
         largest=stage.largest * scaled(0),
+        lowest=stage.lowest * scaled(0),
         overflow=stage.overflow * scaled(0),
         to_top=math.ldexp(1, to_top),
         from_top=math.ldexp(1, -to_top),

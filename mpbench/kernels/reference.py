@@ -1,10 +1,10 @@
 """The arithmetic once more, in exact fractions: slow, and plain enough to check by eye."""
 
 import math
-from collections.abc import Iterable
 from fractions import Fraction
 
-from mpbench.formats import FloatFormat, Rounding, Spec, Underflow
+from mpbench.formats import FLOAT32, FloatFormat, Rounding, Underflow
+from mpbench.kernels.recipe import Arithmetic
 
 Exact = Fraction | float  # a float only for infinity and NaN
 
@@ -27,16 +27,20 @@ def exact(x: float) -> Exact:
 def round_exactly(x: Exact, target: FloatFormat, random: int = 0) -> Exact:
     """Rounds once. The low 32 bits of `random` drive stochastic rounding."""
     if isinstance(x, float):
-        return x if math.isnan(x) else exact(math.copysign(target.overflow, x))
+        return x if math.isnan(x) else _overflowed(x, target, inward=False)
     size, sign = abs(x), -1 if x < 0 else 1
     exponent = size.numerator.bit_length() - size.denominator.bit_length()
+    exponent -= size < Fraction(2) ** exponent
     step = Fraction(2) ** (max(exponent, target.min_exponent) - target.man)
+    if target.is_fixed:
+        exponent, step = target.min_exponent, Fraction(target.smallest)
     if size < target.min_normal and target.underflow is Underflow.NO_SUBNORMALS:
         step = Fraction(target.min_normal)
     whole, rest = divmod(size / step, 1)
     noise = Fraction(random % 2**32 >> (32 - target.random_bits), 2**target.random_bits)
+    code = whole + ((max(exponent, target.min_exponent) - target.min_exponent) << target.man)
     outward = {
-        Rounding.EVEN: rest > 0.5 or (rest == 0.5 and whole % 2 == 1),
+        Rounding.EVEN: rest > 0.5 or (rest == 0.5 and code % 2 == 1),
         Rounding.AWAY: rest >= 0.5,
         Rounding.ZERO: False,
         Rounding.UP: rest > 0 and sign > 0,
@@ -45,17 +49,68 @@ def round_exactly(x: Exact, target: FloatFormat, random: int = 0) -> Exact:
         Rounding.STOCHASTIC: rest + noise >= 1,
     }[target.rounding]
     size = (whole + outward) * step
-    if size > target.largest:
+    if target.wraps:
+        return (sign * size - Fraction(target.lowest)) % Fraction(-2 * target.lowest) + Fraction(
+            target.lowest
+        )
+    if not target.lowest <= sign * size <= target.largest:
         inward = (Rounding.ZERO, Rounding.ODD, Rounding.DOWN if sign > 0 else Rounding.UP)
-        return exact(sign * (target.largest if target.rounding in inward else target.overflow))
+        return _overflowed(sign, target, target.rounding in inward)
     flushed = size < target.min_normal and target.underflow is Underflow.FLUSH
     return Fraction(0) if flushed else sign * size
 
 
+def _overflowed(sign: float, target: FloatFormat, inward: bool) -> Exact:
+    if inward or target.saturates:
+        return Fraction(target.largest if sign > 0 else target.lowest)
+    return math.copysign(target.overflow, sign)
+
+
+def _exponent(x: Exact, floor: int) -> int:
+    return max(math.frexp(x)[1] - 1, floor)
+
+
+def unit_run(pairs: list[tuple[float, float]], running: Exact, arithmetic: Arithmetic) -> Exact:
+    unit, floors = arithmetic.spec.unit, (arithmetic.a.min_exponent, arithmetic.b.min_exponent)
+    assert unit is not None
+    terms = [running, *(exact(a) * exact(b) for a, b in pairs)]
+    if wild := [term for term in terms if isinstance(term, float)]:
+        return sum(wild)
+    exponents = [sum(map(_exponent, pair, floors)) for pair in pairs if all(pair)]
+    exponents += [_exponent(running, FLOAT32.min_exponent)] if running else []
+    place = Fraction(2) ** (max(exponents, default=0) - unit.bits)
+    total = place * sum((round if unit.nearest else math.trunc)(term / place) for term in terms)
+    if abs(total) >= 2 ** (unit.result.max_exponent + 1):
+        return math.inf if total > 0 else -math.inf
+    return round_exactly(total, unit.result)
+
+
+def _unit_dot(
+    pairs: list[tuple[float, float]], bias: float | None, arithmetic: Arithmetic
+) -> float:
+    spec = arithmetic.spec
+    assert spec.unit is not None
+    initial, last = (exact(bias or 0), None) if arithmetic.starts else (Fraction(0), bias)
+    total, size = initial, spec.chunk or len(pairs) or 1
+    for first in range(0, len(pairs), size):
+        running, chunk = Fraction(0) if spec.chunk else initial, pairs[first : first + size]
+        for at in range(0, len(chunk), spec.unit.terms):
+            running = unit_run(chunk[at : at + spec.unit.terms], running, arithmetic)
+        total = round_exactly(total + running, FLOAT32) if spec.chunk else running
+    return float(total if last is None else round_exactly(total + exact(last), FLOAT32))
+
+
 def dot(
-    pairs: Iterable[tuple[float, float]], bias: float | None, spec: Spec, seed: int, index: int
+    pairs: list[tuple[float, float]],
+    bias: float | None,
+    arithmetic: Arithmetic,
+    seed: int,
+    index: int,
 ) -> float:
     """Output number `index` of a contraction, from operands that are already rounded."""
+    spec = arithmetic.spec
+    if spec.unit:
+        return _unit_dot(pairs, bias, arithmetic)
     key = random_word(seed, index) | 1
 
     def rounded(x: Exact, target: FloatFormat | None, k: int, use: int) -> Exact:
@@ -64,6 +119,9 @@ def dot(
 
     total: Exact = Fraction(0)
     running, lost, count = total, total, 0
+    if arithmetic.starts and bias is not None:
+        total, running = (exact(bias), running) if spec.chunk else (total, exact(bias))
+        bias = None
     for k, (a, b) in enumerate(pairs):
         term = rounded(exact(a) * exact(b), spec.product, k, _PRODUCT)
         if spec.kahan:

@@ -19,11 +19,11 @@ from mpbench.kernels.reference import Exact, dot, exact, random_word, round_exac
 Launch = Callable[[ctypes.Structure], None]
 
 _SEED = 20250101
-_ROWS, _COLUMNS, _TERMS = 3, 5, 19
+_ROWS, _COLUMNS, _TERMS = 3, 5, 37
 _OPERATORS: dict[Operation, Callable[[Exact, Exact], Exact]] = {
     Operation.ADD: operator.add,
     Operation.MULTIPLY: operator.mul,
-    Operation.DIVIDE: operator.truediv,
+    **dict.fromkeys((Operation.DIVIDE, Operation.SCALE, Operation.RESCALE), operator.truediv),
 }
 
 
@@ -36,7 +36,8 @@ def check_kernel(recipe: Recipe, launch: Launch, device: torch.device) -> None:
         cases = [_product_case(recipe, subject, launch, device, wild) for wild in (False, True)]
         name = str(subject.spec)
     for found, expected in cases:
-        for got, right in zip(found.flatten().tolist(), expected, strict=True):
+        stored = _tensor(expected, torch.device("cpu")).tolist()  # which rounds an int32 sum
+        for got, right in zip(found.flatten().tolist(), stored, strict=True):
             if got != right and not (math.isnan(got) and math.isnan(right)):
                 raise KernelError(
                     f"a kernel for {name} on {device} failed its self-check: it gave {got!r} for "
@@ -61,12 +62,16 @@ def _rounding_case(
     source = _tensor(values, device, torch.float64 if wide else torch.float32)
     other = _tensor([draw.uniform(0.25, 2) for _ in values], device)
     found = torch.empty_like(other)
+    other = other.double() if recipe.operation in (Operation.SCALE, Operation.RESCALE) else other
     launch(rounding_job(recipe, source, found.data_ptr(), (1,), _SEED, True, other))
     operate = _OPERATORS.get(recipe.operation, lambda x, _: x)
-    return found, [
+    rounded = [
         float(round_exactly(operate(exact(x), exact(y)), target, random_word(_SEED, i)))
         for i, (x, y) in enumerate(zip(source.tolist(), other.tolist(), strict=True))
     ]
+    if recipe.operation is Operation.RESCALE:
+        return found, (torch.tensor(rounded).double() * other.cpu()).float().tolist()
+    return found, rounded
 
 
 def _product_case(
@@ -76,7 +81,8 @@ def _product_case(
     draw = random.Random(_SEED)
 
     def values(count: int, target: FloatFormat) -> list[float]:
-        numbers = [math.ldexp(draw.uniform(-1, 1), draw.randint(-6, 0)) for _ in range(count)]
+        top = target.max_exponent if target.exp == 1 else 0  # fixed point has no small values
+        numbers = [math.ldexp(draw.uniform(-1, 1), top - draw.randint(0, 6)) for _ in range(count)]
         if wild:
             numbers[0] = target.largest
         return [float(round_exactly(exact(x), target)) for x in numbers]
@@ -97,5 +103,5 @@ def _product_case(
     for index in range(_ROWS * _COLUMNS):
         row, column = divmod(index, _COLUMNS)
         pairs = [(a[row * _TERMS + k], b[column * _TERMS + k]) for k in range(_TERMS)]
-        expected.append(dot(pairs, bias[column], arithmetic.spec, _SEED, index))
+        expected.append(dot(pairs, bias[column], arithmetic, _SEED, index))
     return found, expected

@@ -30,7 +30,7 @@ def forward(
         with strict_float32(x.device):
             out = torch.convolution(for_pytorch(b), for_pytorch(a), addend, *arguments)
         return out.contiguous()
-    conv = _other_way(x.shape, weight.shape, tuple(settings), x.is_cpu)
+    conv = other_way(x.shape, weight.shape, tuple(settings), x.is_cpu)
     plan = conv.input_gradient
     a, b = stage(a, conv.weight_shape, plan.a), stage(b, conv.y_shape, plan.b)
     return run.contract(OUTPUT, plan.loops, a, b, c and c.staged())
@@ -57,7 +57,7 @@ def backward(
                 wanted,
             )
         return [one.contiguous() for one, needed in zip(found, wanted, strict=True) if needed]
-    conv, gradients = _other_way(x.shape, weight.shape, tuple(settings), x.is_cpu), []
+    conv, gradients = other_way(x.shape, weight.shape, tuple(settings), x.is_cpu), []
     if wanted[INPUT] or wanted[WEIGHT]:
         b = stage(g, conv.x_shape, conv.output.b)
     if wanted[INPUT]:
@@ -82,7 +82,7 @@ def _windows(x_shape: Ints, weight_shape: Ints, settings: Sequence[int]) -> tupl
 
 
 @lru_cache(maxsize=4096)
-def _other_way(x_shape: Ints, weight_shape: Ints, settings: Ints, on_cpu: bool) -> Convolution:
+def other_way(x_shape: Ints, weight_shape: Ints, settings: Ints, on_cpu: bool) -> Convolution:
     windows = _windows(x_shape, weight_shape, settings)
     return over_windows(x_shape[0], weight_shape, settings[0], windows, on_cpu)
 

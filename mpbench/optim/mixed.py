@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from mpbench.errors import InputError
-from mpbench.formats.numbers import FloatingPoint
+from mpbench.formats.numbers import Number
 from mpbench.quant.precision import Transform, apply_quantiser, quantiser_of
 
-Rounding = FloatingPoint | str | Transform | None
+Rounding = Number | Transform | None
 
-_COUNTERS = ("step", "mu_product", "eta", "mu")  # state that looks like a scalar weight's moment
-_MASTERS = "masters"
+_COUNTERS = ("step", "mu_product", "eta", "mu", "H_diag", "t")  # the state that is no moment
+_COPIES = ("masters", "made")
 
 
 class OptimMP(Optimizer):
@@ -22,7 +22,7 @@ class OptimMP(Optimizer):
 
     A step rounds the gradients, updates in float32, and then rounds the moments and the weights.
     With `acc_quant`, a master copy in that format takes the updates, and `weight_quant` makes the
-    model's weights from it. The copy is taken at the first step.
+    model's weights from it. The copy starts from the weights, and follows any that you change.
     """
 
     def __init__(
@@ -44,6 +44,7 @@ class OptimMP(Optimizer):
         self.optimizer = optimizer
         self.quantisers = {name: quantiser_of(q) for name, q in given.items() if q is not None}
         self.masters: dict[Tensor, Tensor] = {}
+        self.made: dict[Tensor, Tensor] = {}  # the weights as they were made from their masters
         super().__setstate__({})  # makes the tables of hooks, and nothing else
 
     # Read through each time, because the optimizer replaces them when it loads a state.
@@ -52,7 +53,7 @@ class OptimMP(Optimizer):
     defaults = property(lambda self: self.optimizer.defaults)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("optimizer", "quantisers", "masters")}
+        return {name: getattr(self, name) for name in ("optimizer", "quantisers", *_COPIES)}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.optimizer.add_param_group(param_group)
@@ -70,7 +71,7 @@ class OptimMP(Optimizer):
         loss = self.optimizer.step(evaluate) if closure else self.optimizer.step()
         for weight in self._weights() if "momentum" in self.quantisers else ():
             for name, moment in self.state.get(weight, {}).items():
-                fits = isinstance(moment, Tensor) and moment.shape == weight.shape
+                fits = isinstance(moment, Tensor) and moment.is_floating_point()
                 if fits and name not in _COUNTERS:
                     self._round("momentum", moment)
         self._make_weights()
@@ -78,15 +79,19 @@ class OptimMP(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The optimizer's own, and the master copies under the numbers that it gives weights."""
-        numbered = enumerate(w for group in self.param_groups for w in group["params"])
-        masters = {i: self.masters[weight] for i, weight in numbered if weight in self.masters}
-        return {**self.optimizer.state_dict(), _MASTERS: masters}
+        weights = list(enumerate(w for group in self.param_groups for w in group["params"]))
+        copies = {
+            name: {i: getattr(self, name)[w] for i, w in weights if w in self.masters}
+            for name in _COPIES
+        }
+        return {**self.optimizer.state_dict(), **copies}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.optimizer.load_state_dict({k: v for k, v in state_dict.items() if k != _MASTERS})
+        self.optimizer.load_state_dict({k: v for k, v in state_dict.items() if k not in _COPIES})
         weights = [weight for group in self.param_groups for weight in group["params"]]
-        saved = state_dict.get(_MASTERS, {}).items()
-        self.masters = {weights[i]: master.to(weights[i], copy=True) for i, master in saved}
+        for name in _COPIES:
+            saved = state_dict.get(name, {}).items()
+            setattr(self, name, {weights[i]: one.to(weights[i], copy=True) for i, one in saved})
 
     def _weights(self) -> Iterator[Tensor]:
         """Those that a step updates."""
@@ -102,12 +107,13 @@ class OptimMP(Optimizer):
         for weight in self._weights():
             self._round("grad", weight.grad)
             if weight in self.masters:
-                weight.copy_(self.masters[weight])
+                weight.copy_(self.masters[weight].where(weight == self.made[weight], weight))
 
     @torch.no_grad()
     def _make_weights(self) -> None:
         for weight in self._weights():
             self._round("acc", weight)
-            if "acc" in self.quantisers and "weight" in self.quantisers:
-                self.masters[weight] = weight.detach().clone()
+            master = weight.clone() if {"acc", "weight"} <= set(self.quantisers) else None
             self._round("weight", weight)
+            if master is not None:
+                self.masters[weight], self.made[weight] = master, weight.clone()

@@ -1,6 +1,6 @@
 """Simulated operations on tensors, layers made of them, and the conversion of whole models."""
 
-from mpbench.quant.functional import float_quantize
+from mpbench.quant.functional import fixed_point_quantize, float_quantize
 from mpbench.quant.layers import (
     QAffineFormats,
     QAvgPool2d,
@@ -15,8 +15,10 @@ from mpbench.quant.layers import (
     QLinear,
     Quantizer,
 )
+from mpbench.quant.lookup import LookupTable
 
 __all__ = [
+    "LookupTable",
     "QAffineFormats",
     "QAvgPool2d",
     "QBatchNorm1d",
@@ -29,5 +31,6 @@ __all__ = [
     "QConvTranspose3d",
     "QLinear",
     "Quantizer",
+    "fixed_point_quantize",
     "float_quantize",
 ]

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from mpbench.quant.convert import copy_of, sparing_generators
+from mpbench.quant.convert import copy_of, settle, sparing_generators
 from mpbench.quant.reroute import ROUTE, describe, logging_operators, route_of
 
 _MATRIX_PRODUCTS = ("mm", "bmm", "mv", "dot", "vdot", "_scaled_mm", "_int_mm", "_grouped_mm")
@@ -21,7 +21,7 @@ _WITH_ADDEND = ("addmm", "baddbmm", "addbmm", "addmv", "_addmm_activation")
 # Rarer kernels that multiply. Each counts as one MAC an output, which is too few but never none.
 _OTHER_PRODUCTS = re.compile(
     r"conv(?!ert)|linear(?![123]d)|attention|transformer|rnn|lstm|gru|dist(_forward|_backward)?$"
-    r"|(^|_|sp|add)[sb]?mm(_|$)|matmul|^addr$"
+    r"|(^|_|sp|add)[sb]?mm(_|$)|matmul|^addr$|^_fft_|cross$|matrix_exp|_solve|_inv_"
 )
 
 
@@ -61,8 +61,7 @@ class Audit:
 def audit(model: nn.Module, *inputs: Any, backward: bool = False) -> Audit:
     """Runs a converted model once and counts, leaving its state and PyTorch's generators alone."""
     with sparing_generators(model), torch.set_grad_enabled(backward):
-        if (route := route_of(model)) and route.prepare:
-            route.prepare(model, inputs, {})
+        settle(model, inputs)
         model = copy_of(model) if backward or model.training else model
         counter = _Counter(model)
         with ExitStack() as hooks, logging_operators() as log, counter:

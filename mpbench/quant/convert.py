@@ -1,7 +1,7 @@
 """Converts a whole model to a spec."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -52,6 +52,19 @@ def precisions_in(model: nn.Module) -> list[Precision]:
     """Those of a converted model, or of the simulated layers in a hand-written one."""
     routes = filter(None, map(route_of, model.modules()))
     return [precision for route in routes for precision in route.precisions.values()]
+
+
+def route_all(model: nn.Module, precisions: Mapping[str, Mapping[str, Precision]]) -> None:
+    """In place, with each layer's arithmetic by kind. Layers that are left out stay in float32."""
+    for name, module in model.named_modules():
+        check_routable(name, module)
+        attach(module, Route(name, precisions.get(name, {})))
+
+
+def settle(model: nn.Module, inputs: Sequence[Any]) -> None:
+    """Finds a model's first and last layers now, if its rules name them."""
+    if (route := route_of(model)) and route.prepare:
+        route.prepare(model, tuple(inputs), {})
 
 
 def copy_of(model: Model) -> Model:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mpbench.errors import InputError
 from mpbench.formats import parse_format
-from mpbench.formats.numbers import FloatingPoint, format_of
+from mpbench.formats.numbers import FixedPoint, FloatingPoint, format_of
 from mpbench.kernels import matmul as matmul_kernel
 from mpbench.kernels import transposed
 from mpbench.kernels.ops import conv_op, linear_op, transposed_op
@@ -37,9 +37,26 @@ def float_quantize(
     return round_to(as_float32(x)[0], target)
 
 
-def matmul(a: Tensor, b: Tensor, spec: str | Precision, backward: str | None = None) -> Tensor:
-    """`torch.matmul` in the arithmetic of `spec`. Its gradients use `backward`, or else `spec`."""
-    return product(Precision.parse(spec, backward), a, b)
+def fixed_point_quantize(x: Tensor, wl: int, fl: int, rounding: str = "nearest") -> Tensor:
+    """`quantize`, to `wl` bits of two's complement with `fl` of them after the point."""
+    return round_to(as_float32(x)[0], format_of(FixedPoint(wl, fl), rounding))
+
+
+def matmul(
+    a: Tensor,
+    b: Tensor,
+    spec: str | Precision,
+    backward: str | None = None,
+    *,
+    initial: Tensor | None = None,
+) -> Tensor:
+    """`torch.matmul` in the arithmetic of `spec`. Its gradients use `backward`, or else `spec`.
+
+    Each sum starts from `initial`, which broadcasts to the result.
+    """
+    precision, (a, b, initial) = Precision.parse(spec, backward), as_float32(a, b, initial)
+    a, b, _ = precision.prepare(a, b, None)
+    return _product(precision, a, b, initial, initial is not None)
 
 
 def product(precision: Precision, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -54,7 +71,9 @@ def linear(
     return _product(precision, x, weight.t(), bias)
 
 
-def _product(precision: Precision, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+def _product(
+    precision: Precision, a: Tensor, b: Tensor, bias: Tensor | None, starts: bool = False
+) -> Tensor:
     if not a.dim() or not b.dim() or a.shape[-1] != b.shape[-min(b.dim(), 2)]:
         raise InputError(f"cannot multiply shapes {tuple(a.shape)} and {tuple(b.shape)}")
     if not _broadcast(a.shape[:-2], b.shape[:-2]):
@@ -63,8 +82,9 @@ def _product(precision: Precision, a: Tensor, b: Tensor, bias: Tensor | None) ->
     weight = b.mT if b.dim() > 1 else b[None]
     if bias is not None:
         bias = bias[..., None] if b.dim() == 1 else bias
+        bias = bias.unsqueeze(-2) if a.dim() == 1 and bias.dim() else bias
         check_bias(bias, matmul_kernel.output_shape(x, weight))
-    out = precision.run(linear_op, x, weight, bias)
+    out = precision.run(linear_op, x, weight, bias, starts=starts)
     out = out.squeeze(-2) if a.dim() == 1 else out
     return out.squeeze(-1) if b.dim() == 1 else out
 
@@ -179,7 +199,7 @@ def _broadcast(first: Sequence[int], second: Sequence[int]) -> bool:
 def check_bias(bias: Tensor, shape: tuple[int, ...]) -> None:
     sizes = zip(bias.shape[::-1], shape[::-1], strict=False)
     if bias.dim() > len(shape) or any(size not in (1, full) for size, full in sizes):
-        raise InputError(f"a bias of shape {tuple(bias.shape)} does not fit a result of {shape}")
+        raise InputError(f"an addend of shape {tuple(bias.shape)} does not fit a result of {shape}")
 
 
 def per_axis(name: str, value: PerAxis, axes: int, least: int) -> list[int]:

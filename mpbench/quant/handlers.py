@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mpbench.quant import composites, products
+from mpbench.quant import coded, composites, products, tables
 from mpbench.quant.einsum import einsum
 from mpbench.quant.functional import linear
 from mpbench.quant.operators import elementwise, normalisation, pooling
@@ -77,7 +77,12 @@ _ACTIVATIONS = """
 """
 _FUNCTIONS = """
     pow __pow__ __rpow__ square sqrt rsqrt reciprocal exp exp2 expm1 log log2 log10 log1p erf erfc
-    special_erf sin cos tan atan atan2 sinh cosh hypot logaddexp logit
+    special_erf sin cos tan atan atan2 sinh cosh hypot logaddexp logit asin acos asinh acosh atanh
+    remainder fmod __mod__ __rmod__ xlogy
+"""
+_UNSIMULATED_SUMS = """
+    cumsum prod cumprod logsumexp logcumsumexp nansum nanmean trace sum_to_size index_add
+    scatter_add fold cosine_similarity pairwise_distance linalg_norm linalg_matrix_norm
 """
 _UNSIMULATED_PRODUCTS = """
     conv_tbc _convolution_mode cudnn_convolution cudnn_convolution_transpose cudnn_convolution_relu
@@ -85,6 +90,9 @@ _UNSIMULATED_PRODUCTS = """
     _addmm_activation matrix_power linalg_matrix_power _scaled_mm scaled_mm _grouped_mm grouped_mm
     scaled_grouped_mm linear_cross_entropy cdist _sparse_mm _sparse_addmm sspaddmm smm hspmm spmm
     flex_attention _native_multi_head_attention _transformer_encoder_layer_fwd
+    kron cross linalg_cross matrix_exp linalg_matrix_exp cov corrcoef affine_grid linalg_solve
+    linalg_inv inverse fft_fft fft_fft2 fft_fftn fft_ifft fft_ifft2 fft_ifftn fft_rfft fft_rfft2
+    fft_rfftn fft_irfft fft_irfft2 fft_irfftn
     lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell
 """
 # These run with the function itself: evaluated in float64, or opened up.
@@ -104,7 +112,10 @@ _OPENED = {
 
 # By name, so that torch.mm, Tensor.mm and torch.ops.aten.mm are all found.
 _HANDLERS = {
-    "linear": Handler("linear", linear),
+    "linear": Handler("linear", partial(coded.first_layer, linear)),
+    **_each("embedding", "functional.embedding", tables.embedding),
+    **_each("embedding", "functional.embedding_bag", tables.embedding_bag),
+    **_each("embedding", "embedding embedding_bag", _refuse),
     "bilinear": Handler("linear", products.bilinear),
     **_each("conv", "convolution _convolution", products.convolution),
     **_each("matmul", "matmul __matmul__ linalg_matmul mm bmm mv dot vdot", products.matmul),
@@ -142,7 +153,7 @@ _HANDLERS = {
     **_each("elementwise", "div divide true_divide __truediv__ __div__", _divide),
     **_each("elementwise", "__rdiv__ __rtruediv__", partial(_reversed, _divide)),
     **_each("elementwise", "linalg_vector_norm", composites.vector_norm, composite=True),
-    **_each("elementwise", "cumsum prod cumprod logsumexp cosine_similarity linalg_norm", _refuse),
+    **_each("elementwise", _UNSIMULATED_SUMS, _refuse),
     **{
         name: Handler("elementwise", getattr(composites, name), composite=True)
         for name in ("addcmul", "addcdiv", "lerp", "var", "std", "var_mean", "std_mean")

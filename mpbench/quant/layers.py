@@ -8,14 +8,13 @@ from torch import Tensor, nn
 
 from mpbench.errors import InputError
 from mpbench.formats import FLOAT32, Spec, parse_spec
-from mpbench.formats.numbers import FloatingPoint, format_of
+from mpbench.formats.numbers import Number, format_of
 from mpbench.formats.settings import KINDS
 from mpbench.quant.functional import as_float32
 from mpbench.quant.precision import BASELINE, Precision, Transform, apply_quantiser, quantiser_of
 from mpbench.quant.reroute import ROUTE, Route, run_routed
 from mpbench.quant.subclass import Unscriptable
 
-Number = FloatingPoint | str
 Mac = Number | Sequence[Number] | None
 
 
@@ -57,11 +56,11 @@ def _spec(mac: Mac, rounding: str) -> Spec:
     numbers: list[Any] = list(mac) if isinstance(mac, list | tuple) else [mac]
     if len(numbers) not in (1, 2):
         raise InputError("a mac is one format, or the pair (add, mul)")
-    total, *product = (format_of(number, rounding) for number in numbers)
-    return Spec(FLOAT32, product[0] if product else None, total)
+    stages = (format_of(number, rounding) for number in reversed(numbers))
+    return parse_spec("/".join(map(str, (FLOAT32, *stages))))
 
 
-class _Simulated(Unscriptable, nn.Module):
+class Simulated(Unscriptable, nn.Module):
     """Takes the PyTorch layer's arguments, and `formats`: a QAffineFormats or a spec."""
 
     def __init__(self, *args: Any, formats: Precision | str | None = None, **kwargs: Any) -> None:
@@ -88,34 +87,34 @@ class _Simulated(Unscriptable, nn.Module):
         return f"{super().extra_repr()}, formats='{self.formats}'"
 
 
-class QLinear(_Simulated, nn.Linear): ...
+class QLinear(Simulated, nn.Linear): ...
 
 
-class QConv1d(_Simulated, nn.Conv1d): ...
+class QConv1d(Simulated, nn.Conv1d): ...
 
 
-class QConv2d(_Simulated, nn.Conv2d): ...
+class QConv2d(Simulated, nn.Conv2d): ...
 
 
-class QConv3d(_Simulated, nn.Conv3d): ...
+class QConv3d(Simulated, nn.Conv3d): ...
 
 
-class QConvTranspose1d(_Simulated, nn.ConvTranspose1d): ...
+class QConvTranspose1d(Simulated, nn.ConvTranspose1d): ...
 
 
-class QConvTranspose2d(_Simulated, nn.ConvTranspose2d): ...
+class QConvTranspose2d(Simulated, nn.ConvTranspose2d): ...
 
 
-class QConvTranspose3d(_Simulated, nn.ConvTranspose3d): ...
+class QConvTranspose3d(Simulated, nn.ConvTranspose3d): ...
 
 
-class QBatchNorm1d(_Simulated, nn.BatchNorm1d): ...
+class QBatchNorm1d(Simulated, nn.BatchNorm1d): ...
 
 
-class QBatchNorm2d(_Simulated, nn.BatchNorm2d): ...
+class QBatchNorm2d(Simulated, nn.BatchNorm2d): ...
 
 
-class QAvgPool2d(_Simulated, nn.AvgPool2d): ...
+class QAvgPool2d(Simulated, nn.AvgPool2d): ...
 
 
 class Quantizer(Unscriptable, nn.Module):

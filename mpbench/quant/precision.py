@@ -1,7 +1,7 @@
 """The arithmetic of one layer: a spec for each pass, and what rounds each of its tensors."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,29 +9,32 @@ import torch
 from torch import Tensor
 
 from mpbench.errors import InputError
-from mpbench.formats import FLOAT32, FloatFormat, Spec, parse_spec
-from mpbench.formats.numbers import FloatingPoint, format_of
+from mpbench.formats import FLOAT32, Format, ScaledFormat, Spec, parse_spec
+from mpbench.formats.native import NATIVE_TYPES
+from mpbench.formats.numbers import Number, format_of
 from mpbench.formats.settings import ROLES, parse_rule, settings_text
 from mpbench.kernels.layer import Pass
 from mpbench.kernels.ops import draw_seed, round_op
 
 Transform = Callable[[Tensor], Tensor]
-Quantiser = FloatFormat | Transform
+Quantiser = Format | Transform
 
 _OPERANDS = ("input", "weight", "bias")
 
 
-def round_to(x: Tensor, target: FloatFormat) -> Tensor:
-    return round_op(x, str(target), draw_seed(target.stochastic))
+def round_to(x: Tensor, target: Format, leading: int = 0) -> Tensor:
+    """Each index of the `leading` axes has a scale of its own, in a format with scales."""
+    return round_op(x, str(target), draw_seed(target.stochastic), leading)
 
 
-def quantiser_of(value: FloatingPoint | str | Transform, rounding: str = "nearest") -> Quantiser:
+def quantiser_of(value: Number | Transform, rounding: str = "nearest") -> Quantiser:
     """From what a user gives: a format, or any function of a tensor."""
     return StraightThrough(value) if callable(value) else format_of(value, rounding)
 
 
-def apply_quantiser(quantiser: Quantiser, x: Tensor) -> Tensor:
-    return quantiser(x) if callable(quantiser) else round_to(x, quantiser)
+def apply_quantiser(quantiser: Quantiser, x: Tensor, by_first_axis: bool = False) -> Tensor:
+    leading = by_first_axis and x.dim() > 1 and x.numel() > len(x)
+    return quantiser(x) if callable(quantiser) else round_to(x, quantiser, leading)
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,7 @@ class Precision:
     backward: Spec
     # By role, where it differs from the spec's operands. An output has no rounding of its own.
     quantisers: Mapping[str, Quantiser] = field(default_factory=dict)
+    weight_scale: Tensor | None = field(default=None, compare=False)  # as an export has it
 
     @staticmethod
     def parse(
@@ -80,6 +84,8 @@ class Precision:
         if isinstance(spec, Precision):
             own = spec.backward if backward is None else parse_spec(backward)
             return Precision(spec.forward, own, spec.quantisers)
+        if isinstance(spec, str) and spec.strip().lower() in NATIVE_TYPES:
+            raise InputError(f"{spec} is not simulated; mpbench.deploy.native.to_native runs it")
         settings = parse_rule(spec)
         if "spec" in settings:
             forward = parse_spec(settings["spec"])
@@ -88,7 +94,7 @@ class Precision:
             base = Precision.parse("fp32", backward)
         own = parse_spec(settings["backward"]) if "backward" in settings else base.backward
         quantisers = {role: quantiser_of(settings[role]) for role in ROLES if role in settings}
-        return Precision(base.forward, own, {**base.quantisers, **quantisers})
+        return Precision(base.forward, own, base.quantisers).amended(**quantisers)
 
     def __str__(self) -> str:
         backward = {} if self.backward == self.forward else {"backward": self.backward}
@@ -102,19 +108,29 @@ class Precision:
     @property
     def hides_overflow(self) -> bool:
         """Whether the backward pass can overflow without leaving an infinity or a NaN."""
-        entering = self.format("gradient")
-        return Spec(entering, self.backward.product, self.backward.sum).saturates
+        return replace(self.backward, operands=self.format("gradient")).saturates
 
-    def format(self, role: str) -> FloatFormat:
+    def format(self, role: str) -> Format:
         """The format that a kernel takes this tensor in. A function has rounded it already."""
-        spec = self.backward if role == "gradient" else self.forward
-        quantiser = self.quantisers.get(role, spec.operands)
+        usual = (self.backward if role == "gradient" else self.forward).operands
+        if isinstance(usual, ScaledFormat):
+            usual = (
+                FLOAT32
+                if role == "bias"
+                else usual.for_gradients()
+                if role == "gradient"
+                else usual
+            )
+        quantiser = self.quantisers.get(role, usual)
         return FLOAT32 if callable(quantiser) else quantiser
 
     def rounded(self, role: str, x: Tensor) -> Tensor:
         """An operand or a gradient, as the arithmetic takes it."""
         quantiser = self.quantisers.get(role) or self.format(role)
-        return x if quantiser == FLOAT32 else apply_quantiser(quantiser, x)
+        return x if quantiser == FLOAT32 else apply_quantiser(quantiser, x, role != "gradient")
+
+    def amended(self, **quantisers: Quantiser) -> "Precision":
+        return Precision(self.forward, self.backward, {**self.quantisers, **quantisers})
 
     def swapped(self) -> "Precision":
         """For a product whose weight comes first."""
@@ -129,10 +145,15 @@ class Precision:
         pairs = zip(map(self.quantisers.get, _OPERANDS), operands, strict=True)
         return tuple(f(x) if callable(f) and x is not None else x for f, x in pairs)
 
-    def run(self, op: Any, x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
-        """A product's operation, on prepared operands."""
+    def run(
+        self, op: Any, x: Tensor, weight: Tensor, bias: Any, *rest: Any, starts: bool = False
+    ) -> Tensor:
+        """A product's operation, on prepared operands. With `starts`, the bias begins each sum."""
         forward, backward, stochastic = self._passes
-        out = op(x, weight, bias, forward, backward, draw_seed(stochastic), *rest)
+        forward = self._starting_pass if starts else forward
+        out = op(
+            x, weight, bias, forward, backward, draw_seed(stochastic), *rest, self.weight_scale
+        )
         on_gradient = self.quantisers.get("gradient")
         if callable(on_gradient) and out.requires_grad:
             out.register_hook(on_gradient)
@@ -140,13 +161,20 @@ class Precision:
 
     def finish(self, out: Tensor) -> Tensor:
         quantiser = self.quantisers.get("output")
-        return out if quantiser is None else apply_quantiser(quantiser, out)
+        return out if quantiser is None else apply_quantiser(quantiser, out, True)
 
     @cached_property
     def _passes(self) -> tuple[str, str, bool]:
         forward = Pass(self.forward, (*map(self.format, _OPERANDS), self.forward.operands))
         backward = Pass(self.backward, (*[self.backward.operands] * 3, self.format("gradient")))
         return str(forward), str(backward), forward.stochastic
+
+    @cached_property
+    def _starting_pass(self) -> str:
+        """An initial value is held as the running sum is, which a matrix unit does in float32."""
+        usual, total = Pass.parse(self._passes[0]), self.forward.sum
+        held = FLOAT32 if total is None or self.forward.unit or usual.is_scaled else total
+        return str(Pass(self.forward, (*usual.formats[:2], held, usual.formats[3]), starts=True))
 
 
 BASELINE = Precision.parse("fp32")

@@ -1,12 +1,13 @@
 """PyTorch's products, with their own signatures, in terms of the simulated ones."""
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from torch import Tensor
 
 from mpbench.errors import InputError
+from mpbench.quant.coded import first_layer
 from mpbench.quant.einsum import contract
 from mpbench.quant.functional import convolve, convolve_transposed, product
 from mpbench.quant.operators.elementwise import is_weight
@@ -108,7 +109,7 @@ def convolve_over(
 ) -> Tensor:  # fmt: skip
     if weight.dim() != axes + 2:
         raise InputError(f"a {axes}-D convolution cannot take weights of {tuple(weight.shape)}")
-    simulation: Any = convolve_transposed if transposed else convolve
+    simulation: Any = convolve_transposed if transposed else partial(first_layer, convolve)
     return simulation(precision, input, weight, *rest, **named)
 
 

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 
 from mpbench.errors import InputError, UnsupportedProductError
-from mpbench.formats.settings import PRODUCT_KINDS
+from mpbench.formats.settings import DEFAULT_KINDS
 from mpbench.quant.handlers import ATTENTION, Handler, function_name, handler_of
 from mpbench.quant.operators.elementwise import is_weight
 from mpbench.quant.precision import BASELINE, Precision
@@ -33,11 +33,24 @@ class Route:
     prepare: Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], None] | None = None
 
 
+@dataclass(frozen=True)
+class Call:
+    """An operator that a routed module is about to run."""
+
+    name: str  # of the layer that it belongs to
+    kind: str
+    function: str
+    args: tuple[Any, ...]
+
+
+Watcher = Callable[[Call], None]
+
+
 class _Thread(threading.local):
     module: nn.Module | None = None  # whose method is running
     listening = False  # whether the mode sees PyTorch's calls
     forced: Precision | None = None  # that of the composite operator whose steps are running
-    log: list[tuple[str, str]] | None = None
+    watcher: Watcher | None = None
 
 
 _THREAD = _Thread()
@@ -49,7 +62,7 @@ def route_of(module: nn.Module) -> Route | None:
 
 def run_routed(module: nn.Module, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Calls `function` with the arithmetic of `module`."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         # A compiler that traced through the mode could fuse or drop what must be rounded.
         return torch.compiler.disable(run_routed)(module, function, *args, **kwargs)
     outer, was_listening = _THREAD.module, _THREAD.listening
@@ -64,14 +77,20 @@ def run_routed(module: nn.Module, function: Callable[..., Any], *args: Any, **kw
 
 
 @contextmanager
+def watching(watcher: Watcher) -> Iterator[None]:
+    outer, _THREAD.watcher = _THREAD.watcher, watcher
+    try:
+        yield
+    finally:
+        _THREAD.watcher = outer
+
+
+@contextmanager
 def logging_operators() -> Iterator[list[tuple[str, str]]]:
     """Yields a list that gets the layer's name and the kind of each operator, as they run."""
-    outer, log = _THREAD.log, list[tuple[str, str]]()
-    try:
-        _THREAD.log = log
+    log: list[tuple[str, str]] = []
+    with watching(lambda call: log.append((call.name, call.kind))):
         yield log
-    finally:
-        _THREAD.log = outer
 
 
 class _Rerouting(TorchFunctionMode):
@@ -93,8 +112,8 @@ def _handle(handler: Handler, func: Any, args: Any, kwargs: dict[str, Any]) -> A
     assert module is not None
     if kind == ATTENTION:
         return run_routed(module, handler.run, *args, **kwargs)
-    is_product, route = kind in PRODUCT_KINDS, vars(module)[ROUTE]
-    if not (is_product or kind in route.precisions or _THREAD.forced or _THREAD.log is not None):
+    is_product, route = kind in DEFAULT_KINDS, vars(module)[ROUTE]
+    if not (is_product or kind in route.precisions or _THREAD.forced or _THREAD.watcher):
         return func(*args, **kwargs)
     tensors = [t for t in _tensors(args, kwargs) if t.is_floating_point() or t.is_complex()]
     if not tensors or (not is_product and _prepares_weights(kind, tensors)):
@@ -103,8 +122,8 @@ def _handle(handler: Handler, func: Any, args: Any, kwargs: dict[str, Any]) -> A
         return func(*args, **kwargs)  # nothing is multiplied
     module = _owner(module, tensors) if is_product else module
     route = vars(module)[ROUTE]
-    if _THREAD.log is not None and not _THREAD.forced:
-        _THREAD.log.append((route.name, kind))
+    if _THREAD.watcher and not _THREAD.forced:
+        _THREAD.watcher(Call(route.name, kind, function_name(func), tuple(args)))
     precision = _THREAD.forced or route.precisions.get(kind, BASELINE)
     if precision.is_baseline:
         return func(*args, **kwargs)

@@ -8,11 +8,17 @@ from typing import Any
 from torch import nn
 
 from mpbench.errors import InputError, nearest
-from mpbench.formats.settings import KINDS, PRODUCT_KINDS, parse_ops
+from mpbench.formats.settings import DEFAULT_KINDS, KINDS, PRODUCT_KINDS, parse_ops
 from mpbench.quant.precision import BASELINE, Precision
 
 ENDS = ("first", "last")
 _TYPE, _OP = "type:", "op:"
+_KIND_BY_HOME = {
+    **dict.fromkeys(("batchnorm", "instancenorm", "normalization"), "norm"),
+    "pooling": "pool",
+    "activation": "activation",
+    "dropout": "",
+}
 
 Named = list[tuple[str, nn.Module]]
 
@@ -39,7 +45,7 @@ class Rules:
     ) -> "Rules":
         if not isinstance(layers or {}, Mapping):
             raise InputError("layers maps patterns to specs, as in {'fc': 'fp32'}")
-        default, covered = Precision.parse(spec, backward), {*PRODUCT_KINDS, *parse_ops(ops)}
+        default, covered = Precision.parse(spec, backward), {*DEFAULT_KINDS, *parse_ops(ops)}
         rules = []
         for key, setting in (layers or {}).items():
             pattern = f"{_TYPE}{key.__name__}" if isinstance(key, type) else str(key)
@@ -70,6 +76,7 @@ class Rules:
                 modules &= _covered(place, named, ends)
             if not modules:
                 raise InputError(f"the rule {rule.pattern!r} matches no layer")
+            _check_can_fire(rule, modules)
             for module in modules:
                 chosen[module] = dict.fromkeys(sorted(rule.kinds), rule.precision) | chosen[module]
         return {
@@ -86,6 +93,26 @@ def layers_with_weights(model: nn.Module) -> list[str]:
         if not isinstance(module, nn.Embedding | nn.EmbeddingBag | nn.LayerNorm)
         and any(weight.dim() > 1 for weight in module.parameters(recurse=False))
     ]
+
+
+def _check_can_fire(rule: _Rule, modules: set[nn.Module]) -> None:
+    found = [_plain_kind(module) for module in modules]
+    idle = rule.places and None not in found and rule.kinds.isdisjoint(found)
+    if idle and not rule.precision.is_baseline:
+        kind = next((kind for kind in KINDS if kind in found), None)
+        remedy = f"; add {kind} to ops, or write '{rule.pattern}&op:{kind}'" if kind else ""
+        raise InputError(f"the rule {rule.pattern!r} covers nothing that is simulated{remedy}")
+
+
+def _plain_kind(module: nn.Module) -> str | None:
+    """The one kind of operator that a layer of PyTorch's runs: '' for none, and None if unknown."""
+    if isinstance(module, nn.Identity | nn.Flatten):
+        return ""
+    if isinstance(module, nn.Softmax | nn.LogSoftmax | nn.Softmin | nn.Softmax2d):
+        return "softmax"
+    homes = [base.__module__.removeprefix("torch.nn.modules.") for base in type(module).__mro__]
+    known = (_KIND_BY_HOME[home] for home in homes if home in _KIND_BY_HOME)
+    return None if isinstance(module, nn.MultiheadAttention) else next(known, None)
 
 
 def _kinds(part: str) -> Iterable[str]:

@@ -55,8 +55,9 @@ def _routed_class(plain: type) -> type:
     names = {"forward"}
     for base in plain.__mro__:
         if not base.__module__.startswith("torch."):
-            names.update(name for name in vars(base) if not hasattr(nn.Module, name))
-    methods = {name: inspect.getattr_static(plain, name) for name in names if name[:2] != "__"}
+            own = (name for name in vars(base) if name[:2] != "__" and not hasattr(nn.Module, name))
+            names.update(own, {"__call__"}.intersection(vars(base)))
+    methods = {name: inspect.getattr_static(plain, name) for name in names}
     namespace: dict[str, Any] = {
         name: _routed_method(method)
         for name, method in methods.items()

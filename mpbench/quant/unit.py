@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from mpbench.formats import FLOAT32, FloatFormat, Spec, Specials
+from mpbench.formats import FLOAT32, FloatFormat, Format, ScaledFormat, Spec
 from mpbench.kernels.ops import combine_op, draw_seed, einsum_op
 from mpbench.kernels.recipe import Operation
 from mpbench.quant.precision import Precision, round_to
@@ -21,7 +21,13 @@ class Unit:
     """Every result is in the spec's sum format. With `/fp32` the steps are PyTorch's own."""
 
     spec: Spec
-    operands: tuple[FloatFormat, ...]  # the formats of the tensors that enter
+    operands: tuple[Format, ...]  # the formats of the tensors that enter
+
+    @classmethod
+    def of(cls, spec: Spec, operands: tuple[Format, ...]) -> "Unit":
+        """Beside a matrix unit, or a sum of integers with no scales, the steps are in float32."""
+        integers = isinstance(spec.operands, ScaledFormat) and spec.sum and spec.sum.is_fixed
+        return cls(Spec(FLOAT32, FLOAT32, FLOAT32) if spec.unit or integers else spec, operands)
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         return _combine(Operation.ADD, a, b, self.spec.sum) if self.spec.sum else a + b
@@ -93,7 +99,7 @@ class _Operation(torch.autograd.Function):
             for role, tensor in zip(roles, tensors, strict=True)
         ]
         formats = tuple(precision.format(role) for role in roles if role)
-        out, saved = operator.forward(Unit(precision.forward, formats), *rounded)
+        out, saved = operator.forward(Unit.of(precision.forward, formats), *rounded)
         ctx.operator, ctx.precision = operator, precision
         # An operand that needed no rounding is the caller's own, and may be overwritten next.
         ctx.save_for_backward(*(t.clone() if _is_among(t, tensors) else t for t in saved))
@@ -103,7 +109,7 @@ class _Operation(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         precision = ctx.precision
-        unit = Unit(precision.backward, (precision.format("gradient"),))
+        unit = Unit.of(precision.backward, (precision.format("gradient"),))
         rounded = precision.rounded("gradient", gradient)
         found = [None] * 3 + list(ctx.operator.backward(unit, rounded, *ctx.saved_tensors))
         return tuple(found[i] if needed else None for i, needed in enumerate(ctx.needs_input_grad))
@@ -118,7 +124,9 @@ def _combine(operation: Operation, a: Tensor, b: Tensor, target: FloatFormat) ->
     return combine_op(operation, a, b, str(target), draw_seed(target.stochastic))
 
 
-def _holding(formats: Sequence[FloatFormat]) -> FloatFormat:
+def _holding(formats: Sequence[Format]) -> FloatFormat:
     """An IEEE format that has all their values."""
-    exp = max(part.exp + (part.specials is not Specials.IEEE) for part in formats)
-    return FloatFormat(min(exp, FLOAT32.exp), max(part.man for part in formats))
+    plain = [FLOAT32 if isinstance(part, ScaledFormat) else part for part in formats]
+    low, high = min(p.min_exponent for p in plain), max(p.max_exponent + p.is_fixed for p in plain)
+    choices = (FloatFormat(exp, max(1, *(p.man for p in plain))) for exp in range(2, 9))
+    return next((f for f in choices if f.min_exponent <= low and high <= f.max_exponent), FLOAT32)

@@ -56,8 +56,7 @@ class ProgressDisplay(Progress):
             return
         self.computed += 1
         self.advance(self._cells)
-        outcome = (
-            f"top-1 {record.measured['top1']:.2f}%" if record.status == "ok" else record.status
-        )
+        top1 = record.measured.get("top1") if record.status == "ok" else None
+        outcome = record.status if top1 is None else f"top-1 {top1:.2f}%"
         name = "{model} in {format}" + ", seed {seed}" * self._with_seeds
         self.say(f"{name.format(**cell.columns)}: {outcome}")

@@ -14,6 +14,7 @@ COLUMNS = (
     *("top1", "top5", "top1_diff", "agreement", "nonfinite"),
     *("samples", "batch_size", "device", "threads", "samples_per_sec", "slowdown"),
     *("mac_coverage", "top1_tied", "fold_bn", "opt_spec", "eval_spec"),
+    *("weight_bytes", "calibration", "fallbacks", "data_dtype"),
 )
 THROUGHPUT_NOTE = "Throughput is the simulation's, not that of hardware built for the format."
 
@@ -79,7 +80,7 @@ def figures(row: Row, names: list[str]) -> list[str]:
 def setting(rows: list[Row]) -> str:
     """What a table of these rows measured."""
     row, seeds = max(rows, key=lambda row: row["samples"] or 0), {row["seed"] for row in rows}
-    verb = "Trained and evaluated" if row["mode"] == "train" else "Evaluated"
+    verb = "Trained in each format, then evaluated" if row["mode"] == "train" else "Evaluated"
     size = f"{row['samples']:,} samples of " if row["samples"] else ""
     means = f" Means of {len(seeds)} seeds; sd is top-1's sample standard deviation."
     return f"{verb} on {size}{row['dataset']}; accuracy in percent.{means * (len(seeds) > 1)}"
@@ -88,10 +89,12 @@ def setting(rows: list[Row]) -> str:
 def _comparison(record: Record, baseline: Record | None) -> Row:
     if baseline is None or "failed" in (record.status, baseline.status):
         return {}
-    agreeing = sum(a == b for a, b in zip(record.predictions, baseline.predictions, strict=True))
     speed, baseline_speed = (one.measured["samples_per_sec"] for one in (record, baseline))
-    return {
-        "top1_diff": record.measured["top1"] - baseline.measured["top1"],
-        "agreement": 100 * agreeing / len(record.predictions),
-        "slowdown": baseline_speed / speed if speed and baseline_speed else None,
-    }
+    found = {"slowdown": baseline_speed / speed if speed and baseline_speed else None}
+    if record.predictions:  # synthetic data has none
+        agreeing = sum(
+            a == b for a, b in zip(record.predictions, baseline.predictions, strict=True)
+        )
+        found["top1_diff"] = record.measured["top1"] - baseline.measured["top1"]
+        found["agreement"] = 100 * agreeing / len(record.predictions)
+    return found

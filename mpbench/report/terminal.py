@@ -49,7 +49,7 @@ def print_results(console: Console, rows: list[Row]) -> None:
         own = list(group)
         table = new_table(["format"], (FIGURES[name][0] for name in names))
         for row in own:
-            shown = ["failed"] if row["top1"] is None else figures(row, names)
+            shown = ["failed"] if row["samples"] is None else figures(row, names)
             table.add_row(*map(plain, [row["format"], *shown]), style=_style(row))
         console.print()
         say(console, model, "bold")

@@ -93,6 +93,10 @@ def _check_together(config: Config) -> None:
     """Refuses settings that would otherwise be ignored."""
     if config.use_ema and not config.checkpoint:
         raise InputError("--use-ema needs --checkpoint")
+    if (config.warmup_epochs or 0) > config.epochs:
+        raise InputError(f"--warmup-epochs is more than the run's {config.epochs} epochs")
+    if config.mean_image and config.data_dtype != "int8":
+        raise InputError("--mean-image needs --data-dtype int8")
     if config.pretrained and config.checkpoint:
         raise InputError("--pretrained and --checkpoint both give weights; keep one")
     if config.input_size and (config.in_chans or config.img_size):

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mpbench.errors import InputError, nearest
-from mpbench.formats import expand_grid, parse_spec
+from mpbench.formats import ScaledFormat, expand_grid, parse_spec
+from mpbench.formats.native import NATIVE_TYPES
 from mpbench.formats.parse import MAX_GRID_SIZE
 from mpbench.formats.settings import (
     ROLES,
@@ -32,11 +33,28 @@ class Entry:
     opt_spec: str | None = None
     eval_spec: str | None = None
     loss_scale: str | float = "off"
+    calibration: str = "dynamic"
+    percentile: float = 100
     wage: Wage | None = None
+    native: str | None = None
 
     @property
     def is_baseline(self) -> bool:
         return self.label == BASELINE
+
+    @property
+    def calibrated_by(self) -> str | None:
+        """None where no spec of the entry's has a scale that could be calibrated."""
+        settings = [{"spec": self.spec, **self.formats}, *map(parse_rule, self.layer.values())]
+        settings += [parse_rule(self.eval_spec)] if self.eval_spec else []
+        inputs = (parse_spec(s.get("input", s.get("spec", BASELINE))).operands for s in settings)
+        if not any(isinstance(one, ScaledFormat) and one.can_calibrate for one in inputs):
+            return None
+        return (
+            f"percentile {self.percentile:g}"
+            if self.calibration == "percentile"
+            else self.calibration
+        )
 
     def conversion(self, evaluating: bool = False) -> dict[str, Any]:
         """The arguments of `convert`."""
@@ -55,12 +73,14 @@ class Entry:
     def identity(self, training: bool) -> dict[str, Any]:
         """The same for any two entries that compute the same."""
         found: dict[str, Any] = {
-            "spec": str(self.wage or parse_spec(self.spec)),
+            "spec": str(self.wage or self.native or parse_spec(self.spec)),
             "formats": spelled_alike(self.formats),
             "rules": [[name, spelled_alike(parse_rule(text))] for name, text in self.layer.items()],
             "ops": self.ops,
             "fold_bn": self.fold_bn,
         }
+        if self.calibrated_by:
+            found["calibration"] = self.calibrated_by
         if training:
             found |= {
                 "backward": str(parse_spec(self.backward)) if self.backward else None,
@@ -83,7 +103,8 @@ class Entry:
             "opt_spec": self.opt_spec,
             "eval_spec": self.eval_spec,
         }
-        return found | dict.fromkeys(("operands", "backward") if self.wage else (), str(self.wage))
+        own = self.wage or self.native
+        return found | dict.fromkeys(("operands", "backward") if own else (), str(own))
 
 
 def entries_of(config: Config) -> list[Entry]:
@@ -93,6 +114,10 @@ def entries_of(config: Config) -> list[Entry]:
         name = text.lower()
         if name in config.recipes:
             entries[name] = _entry(name, config, config.recipes[name])
+        elif name in NATIVE_TYPES:
+            entries[name] = Entry(
+                name, fold_bn=config.fold_bn, loss_scale=config.loss_scale, native=name
+            )
         elif wage := parse_wage(name):
             entries[name] = Entry(name, wage=wage)
         else:
@@ -107,7 +132,7 @@ def check_recipe_name(name: str) -> None:
     if not re.fullmatch(r"\w[\w.+-]*", name):
         raise InputError("a recipe's name has only letters, digits and . _ + -")
     try:
-        taken = name == "wage" or expand_grid([name])
+        taken = name in ("wage", *NATIVE_TYPES) or expand_grid([name])
     except InputError:
         return
     if taken:
@@ -118,14 +143,23 @@ def _specs(text: str, config: Config) -> list[str]:
     try:
         return expand_grid([text])
     except InputError:
-        if hint := nearest(text.lower(), [*config.recipes, "wage"], cutoff=0.7):
+        if hint := nearest(text.lower(), [*config.recipes, "wage", *NATIVE_TYPES], cutoff=0.7):
             raise InputError(f"there is no format or recipe {text!r}{hint}") from None
         raise
 
 
 def _entry(label: str, config: Config, recipe: Recipe) -> Entry:
     """A recipe's own settings win, and its rules come before the suite's."""
-    keys = ("backward", "ops", "fold_bn", "opt_spec", "eval_spec", "loss_scale")
+    keys = (
+        "backward",
+        "ops",
+        "fold_bn",
+        "opt_spec",
+        "eval_spec",
+        "loss_scale",
+        "calibration",
+        "percentile",
+    )
     own = {key: getattr(recipe if key in recipe.model_fields_set else config, key) for key in keys}
     formats = {role: getattr(recipe, role) for role in ROLES if getattr(recipe, role)}
     layer = recipe.layer | {k: text for k, text in config.layer.items() if k not in recipe.layer}

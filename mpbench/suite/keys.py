@@ -112,6 +112,14 @@ class _Arithmetic(_Keys):
         SpecText | None, _key("SPEC", "The backward pass's spec, if not the forward one.")
     ] = None
     fold_bn: Annotated[bool, _key("", "Fold batch normalisation into the convolutions.")] = False
+    calibration: Annotated[
+        Literal["minmax", "percentile", "mse", "dynamic"],
+        _Lower,
+        _key("METHOD", "Activation scales: minmax, percentile, mse, or dynamic for each sample."),
+    ] = "minmax"
+    percentile: Annotated[
+        Positive, Field(le=100), _key("P", "That of --calibration percentile.")
+    ] = 99.99
     opt_spec: Annotated[
         OptimizerText | None, _key("FORMAT", "The format of the optimizer's moments and weights.")
     ] = None
@@ -183,6 +191,13 @@ class _Inputs(_Keys):
     crop_pct: Annotated[
         Annotated[float, Field(ge=0.1, le=2)] | None, _key("SHARE", "The centre crop's share.")
     ] = None
+    data_dtype: Annotated[
+        Literal["float32", "uint8", "int8"],
+        _Lower,
+        _key("TYPE", "uint8 or int8 gives an 8-bit first layer the pixels' own codes."),
+    ] = "float32"
+    mean_image: Annotated[bool, _key("", "With int8 data, take off a mean image.")] = False
+    calibration_samples: Annotated[Count, _key("N", "Samples to calibrate on.")] = 128
 
 
 class _Training(_Keys):

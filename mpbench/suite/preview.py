@@ -10,6 +10,7 @@ from torch import nn
 from mpbench.errors import InputError
 from mpbench.formats.settings import PRODUCT_KINDS
 from mpbench.quant.audit import Audit, audit
+from mpbench.quant.lookup import fallbacks
 from mpbench.quant.precision import BASELINE
 from mpbench.quant.reroute import ROUTE
 from mpbench.suite.cells import CellGroup, Display, simulated
@@ -44,11 +45,14 @@ def layers_of(run: Run) -> Iterator[tuple[str, list[LayerLine], Audit]]:
         subject.try_out(network)
         for entry in subject.entries[1:]:
             model = simulated(subject, network, entry).to(run.device)
+            if entry.native:
+                continue
             counted = audit(model, subject.example().to(run.device))
             yield f"{subject.label} in {entry.label}", list(_lines(model, counted)), counted
 
 
 def _lines(model: nn.Module, counted: Audit) -> Iterator[LayerLine]:
+    served = fallbacks(model)
     for name, layer in counted.layers.items():
         module = model.get_submodule(name)
         precisions, kinds = getattr(module, ROUTE).precisions, dict[str, list[str]]()
@@ -59,6 +63,7 @@ def _lines(model: nn.Module, counted: Audit) -> Iterator[LayerLine]:
             macs = layer.escaped if not own else 0 if i else layer.macs - layer.escaped
             if macs or arithmetic != str(BASELINE):
                 kind = type(module).__name__
+                arithmetic += f", served in {served[name]}" if name in served else ""
                 yield LayerLine(name or "(model)", kind, ",".join(own), arithmetic, macs)
 
 
@@ -79,14 +84,16 @@ def plan_cells(run: Run, display: Display) -> Iterator[PlannedCell]:
         for entry in subject.entries:
             seconds = None
             if key_of(group.identity(entry, None)) not in done:
-                seconds = _seconds(group, entry, timer, len(data.test), len(data.train or ()))
+                seconds = _seconds(
+                    group, entry, timer, len(group.images.evaluated), len(data.train or ())
+                )
             yield PlannedCell(group.columns(entry), seconds)
 
 
 def _seconds(group: CellGroup, entry: Entry, timer: "_Timer", test: int, train: int) -> float:
     epochs = group.schedule.epochs
     evaluating = test * timer.per_sample(entry, False) * (1 + epochs * group.training)
-    trains = group.training or (entry.is_baseline and not group.subject.is_trained)
+    trains = group.training or (entry.is_baseline and group.subject.needs_training)
     return evaluating + (epochs * train * timer.per_sample(entry, True) if trains else 0)
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -13,8 +13,9 @@ from mpbench.files import write_text
 from mpbench.kernels.layer import strict_float32
 from mpbench.optim import wage
 from mpbench.quant.rules import Rules, layers_with_weights
-from mpbench.suite.cells import CellGroup, Display, Images
+from mpbench.suite.cells import CellGroup, Display
 from mpbench.suite.config import config_for, matches
+from mpbench.suite.images import Images
 from mpbench.suite.keys import Config
 from mpbench.suite.machine import choose_device, describe_machine
 from mpbench.suite.records import Cell, Record, Store, key_of
@@ -72,11 +73,9 @@ class Run:
 
     def groups(self, display: Display) -> Iterator[CellGroup]:
         for subject in self.subjects:
-            images = Images(self.data, subject)
+            images = None
             for seed in self.config.seed:
-                if self.config.limit:
-                    sample = self.data.test.sample(self.config.limit, seed)
-                    images = Images(replace(self.data, test=sample), subject)
+                images = Images(self.data, subject, seed, images)
                 yield CellGroup(subject, seed, images, self.device, self.store, display)
 
     def execute(self, display: Display) -> None:
@@ -115,7 +114,7 @@ class Run:
     def _check_images(self) -> None:
         seeds = self.config.seed if self.config.limit else [0]
         splits = [self.data.test.sample(self.config.limit, seed) for seed in seeds]
-        if self.config.mode == "train" or not all(one.is_trained for one in self.subjects):
+        if self.config.mode == "train" or any(one.needs_training for one in self.subjects):
             splits += [self.data.train] if self.data.train else []
         for path in sorted({path for split in splits if split.in_files for path in split.images}):
             open_image(path, decode=False)
@@ -146,7 +145,7 @@ def _check_subject(subject: Subject, by_name: bool) -> None:
     try:
         if any(entry.wage for entry in entries):
             wage.check_model(network)
-            if subject.weights != "fresh":
+            if subject.weights not in ("fresh", "untrained"):
                 raise InputError("WAGE starts from weights of its own, and takes no others")
         for entry in ruled:
             model = fold_batch_norm(network, subject.example()) if entry.fold_bn else network

@@ -24,8 +24,8 @@ class Subject:
     label: str  # as the user typed it
     model: Model
     config: Config  # with the model's overrides
-    # "features" is pretrained weights under a fresh classifier.
-    weights: Literal["pretrained", "checkpoint", "features", "fresh"]
+    # "features" is pretrained weights under a fresh classifier. "untrained" ones stay fresh.
+    weights: Literal["pretrained", "checkpoint", "features", "fresh", "untrained"]
     preprocessing: Preprocessing
     classes: int
     outputs: list[int]  # the model's output for each class of the data
@@ -36,8 +36,8 @@ class Subject:
         return entries_of(self.config)
 
     @property
-    def is_trained(self) -> bool:
-        return self.weights in ("pretrained", "checkpoint")
+    def needs_training(self) -> bool:
+        return self.weights in ("features", "fresh")
 
     def create(self, seed: int) -> nn.Module:
         """The model with its own weights; fresh ones come from `seed`."""
@@ -92,6 +92,8 @@ class Subject:
 def plan_subject(label: str, model: Model, data: Data, config: Config) -> Subject:
     """Fetches no weights, and trains none."""
     own = _for_the_data(label, model, data, config)
+    if data.synthetic:
+        return _for_timing(own, config)
     if config.checkpoint:
         weights = read_weights(Path(config.checkpoint).expanduser(), config.use_ema)
         return _from_checkpoint(own, data, weights)
@@ -109,6 +111,22 @@ def plan_subject(label: str, model: Model, data: Data, config: Config) -> Subjec
     return (
         replace(own, weights="features", preprocessing=preprocessing) if config.pretrained else own
     )
+
+
+def _for_timing(own: Subject, config: Config) -> Subject:
+    """The model in its own size. Only zeros make its weights matter, so random ones will do."""
+    classes = config.num_classes or len(own.model.pretrained_classes) or own.classes
+    own = replace(own, preprocessing=_resized(own.model.preprocessing, config), classes=classes)
+    if not config.checkpoint:
+        return replace(own, weights="pretrained" if config.pretrained else "untrained")
+    weights = read_weights(Path(config.checkpoint).expanduser(), config.use_ema)
+    if weights.preprocessing and weights.classes:
+        own = replace(
+            own, preprocessing=_resized(weights.preprocessing, config), classes=len(weights.classes)
+        )
+    if cause := misfit(own.skeleton(), weights.state):
+        raise InputError(f"the checkpoint does not fit {own.label}: {cause}")
+    return replace(own, weights="checkpoint", state=weights.state, outputs=[0] * len(own.outputs))
 
 
 def _why_untrained(label: str, model: Model, data: Data, config: Config) -> str:
@@ -157,11 +175,12 @@ def _resized(preprocessing: Preprocessing, config: Config) -> Preprocessing:
 
 def _for_the_data(label: str, model: Model, data: Data, config: Config) -> Subject:
     preprocessing = own_preprocessing(data, model.needs_colour) or model.preprocessing
-    count = len(data.classes)
+    outputs = list(map(int, data.classes) if data.numbered else range(len(data.classes)))
+    count = max(outputs) + 1
     if (config.num_classes or count) < count:
         raise InputError(f"--num-classes is {config.num_classes}, and {data.name} has {count}")
     sized, classes = _resized(preprocessing, config), config.num_classes or count
-    return Subject(label, model, config, "fresh", sized, classes, list(range(count)))
+    return Subject(label, model, config, "fresh", sized, classes, outputs)
 
 
 def _imagenet_first(own: Subject, data: Data) -> list[Subject]:
@@ -190,7 +209,10 @@ def _from_checkpoint(own: Subject, data: Data, weights: Weights) -> Subject:
             if choice is own:
                 _check_class_order(data)
             return replace(choice, weights="checkpoint", state=weights.state)
-    raise InputError(f"the checkpoint does not fit {own.label} on {data.name}: {cause}")
+    hint = f"; labels up to {own.classes - 1} mean {own.classes} outputs, unless --class-map says otherwise"
+    raise InputError(
+        f"the checkpoint does not fit {own.label} on {data.name}: {cause}{hint * data.numbered}"
+    )
 
 
 def _check_class_order(data: Data) -> None:

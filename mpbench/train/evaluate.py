@@ -21,11 +21,16 @@ class Evaluation:
     samples_per_sec: float | None
 
 
+def has_classes(logits: Tensor, labels: Tensor) -> bool:
+    return logits.dim() == 2 and labels.dim() == 1 and not labels.is_floating_point()
+
+
 def score(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Each prediction, and whether the label is in the top five and among the tied best."""
     finite = logits.isfinite().all(1)
     best = logits.argsort(dim=1, descending=True, stable=True)[:, :5]  # a tie goes to the lowest
-    tied = logits.gather(1, labels[:, None])[:, 0] == logits.amax(1)
+    own = labels[:, None] == torch.arange(logits.shape[1], device=logits.device)
+    tied = (own & (logits == logits.amax(1, keepdim=True))).any(1)
     in_top5 = (best == labels[:, None]).any(1)
     return best[:, 0].where(finite, NO_PREDICTION), in_top5 & finite, tied & finite
 

@@ -4,12 +4,13 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 Advance = Callable[[int], None]  # told of each batch's samples when they are done
-Batches = Iterable[Sequence[Tensor]]  # of inputs and labels
+Batches = Iterable[Sequence[Any]]  # of inputs and labels; `to(device)` makes an input a tensor
 
 
 def logits_of(model: nn.Module, images: Tensor) -> Tensor:

@@ -15,11 +15,12 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from mpbench.errors import InputError, first_line
+from mpbench.formats.settings import ROLES
 from mpbench.optim.scaling import INITIAL_SCALE, LossScaler
 from mpbench.quant.convert import precisions_in, sparing_generators
 from mpbench.train.board import Board
 from mpbench.train.checkpoint import Generators, read_checkpoint, write_checkpoint
-from mpbench.train.evaluate import evaluate, score
+from mpbench.train.evaluate import evaluate, has_classes, score
 from mpbench.train.loop import Advance, Batches, Throughput, logits_of
 
 _PATIENCE = 30  # skipped steps in a row, enough for the loss scale to fall from 2^10 to 2^-20
@@ -28,7 +29,8 @@ _PATIENCE = 30  # skipped steps in a row, enough for the loss scale to fall from
 class History(list[dict[str, Any]]):
     """For each epoch: epoch, steps, loss, train_accuracy, test_accuracy, loss_scale, skipped_steps.
 
-    Accuracy is in percent. Steps, skipped ones too, count from the start of the run.
+    Accuracy is in percent, and None unless the targets are class numbers.
+    Steps, skipped ones too, count from the start of the run.
     """
 
     divergence = ""  # why the run stopped early, if it did
@@ -63,9 +65,10 @@ def trainer(
     device = next(model.parameters()).device if device is None else torch.device(device)
     model.to(device)
     optimizer = optimizer or torch.optim.SGD(model.parameters(), lr)
+    _check_optimizer(optimizer, model)
     scaler = _scaler(model, init_scale, dynamic_scale)
     loop = _Loop(model, optimizer, scaler, loss, device, lr_factor, Throughput(device))
-    parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "scaler": scaler, "loop": loop}
+    parts: dict[str, Any] = {"loop": loop, "model": model, "optimizer": optimizer, "scaler": scaler}
     parts |= {"generators": Generators(device, train)} | (
         {"scheduler": scheduler} if scheduler else {}
     )
@@ -77,7 +80,10 @@ def trainer(
             with _showing(progress, train, history, num_epochs) as advance:
                 figures = loop.epoch(train, advance, board, len(history) + 1 == num_epochs)
                 with sparing_generators(model):
-                    top1 = None if test is None else evaluate(model, test, device).top1
+                    scored = test is not None and (
+                        figures["train_accuracy"] is not None or _has_labels(test)
+                    )
+                    top1 = evaluate(model, test, device).top1 if scored else None
                 history.append(figures | {"test_accuracy": top1})
             if scheduler:
                 on_plateau = isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
@@ -106,9 +112,17 @@ class _Loop:
     def state_dict(self) -> dict[str, Any]:
         timed = self.throughput.samples, self.throughput.seconds
         history = list(self.history), self.history.divergence
-        return {"history": history, "timed": timed, "steps": (self.steps, self.skipped_in_a_row)}
+        steps = self.steps, self.skipped_in_a_row
+        return {"arithmetic": self._arithmetic, "history": history, "timed": timed, "steps": steps}
+
+    @property
+    def _arithmetic(self) -> list[str]:
+        found = {(p.forward, p.backward, *map(p.format, ROLES)) for p in precisions_in(self.model)}
+        return sorted(" ".join(map(str, parts)) for parts in found)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["arithmetic"] != self._arithmetic:
+            raise ValueError("it was trained in other specs")
         self.history[:], self.history.divergence = state["history"]
         self.throughput.samples, self.throughput.seconds = state["timed"]
         self.steps, self.skipped_in_a_row = state["steps"]
@@ -131,8 +145,12 @@ class _Loop:
                 board.writer.add_scalar("loss", value, self.steps - 1)
                 board.writer.add_scalar("loss_scale", self.scaler.scale, self.steps - 1)
             losses += [value] * math.isfinite(value)
-            truth = labels.cpu() if labels.dim() == 1 else labels.cpu().argmax(1)
-            correct += int((score(logits.cpu(), truth)[0] == truth).sum())
+            classifies = has_classes(logits, labels)
+            correct += (
+                int((score(logits, labels.to(self.device))[0].cpu() == labels.cpu()).sum())
+                if classifies
+                else 0
+            )
             samples += len(labels)
             advance(len(labels))
             if self.skipped_in_a_row == _PATIENCE:
@@ -149,7 +167,7 @@ class _Loop:
             "epoch": number + 1,
             "steps": self.steps,
             "loss": sum(losses) / len(losses) if losses else None,
-            "train_accuracy": 100 * correct / samples,
+            "train_accuracy": 100 * correct / samples if classifies else None,
             "loss_scale": self.scaler.scale,
             "skipped_steps": self.scaler.skipped,
         }
@@ -175,6 +193,21 @@ def _loader(source: Any, batch_size: int, shuffle: bool) -> Any:
     generator = torch.Generator().manual_seed(torch.initial_seed())
     shuffle = shuffle and not isinstance(source, IterableDataset)
     return DataLoader(source, batch_size, shuffle, generator=generator)
+
+
+def _has_labels(batches: Batches) -> bool:
+    """As a test set may, where training has soft targets."""
+    return not next(iter(batches))[1].is_floating_point()
+
+
+def _check_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
+    held = {weight for group in optimizer.param_groups for weight in group["params"]}
+    if held.isdisjoint(model.parameters()):
+        raise InputError(
+            "the optimizer has none of this model's weights; convert makes a copy, so make the optimizer after it"
+        )
+    if isinstance(getattr(optimizer, "optimizer", optimizer), torch.optim.LBFGS):
+        raise InputError("LBFGS runs the model itself, so it needs a loop of your own")
 
 
 def _scaler(model: nn.Module, init_scale: float | str | None, dynamic: bool) -> LossScaler:

@@ -1,40 +1,57 @@
-"""Normalised batches of a split: in order for evaluation, shuffled and augmented for training."""
+"""8-bit batches of a split: in order for evaluation, shuffled and augmented for training."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from mpbench.quant.coded import Codes
 from mpbench.zoo.inputs import Inputs, Preprocessing
 
 
+@dataclass(frozen=True)
+class Coding:
+    """How pixels travel. `dtype` is the suite's data_dtype."""
+
+    preprocessing: Preprocessing
+    dtype: str = "float32"
+    mean_image: Tensor | None = None  # rounded, which int8 takes off in place of a channel's mean
+
+    def encode(self, pixels: Tensor) -> Codes:
+        mean, std = (
+            torch.tensor(v).view(-1, 1, 1)
+            for v in (self.preprocessing.mean, self.preprocessing.std)
+        )
+        if self.dtype != "int8":
+            return Codes(pixels, torch.zeros_like(mean), mean, std, self.dtype == "uint8")
+        centre = (255 * mean).round() if self.mean_image is None else self.mean_image
+        return Codes((pixels - centre.short()).clamp_(-128, 127).char(), centre, mean, std)
+
+
+def mean_image(inputs: Inputs) -> Tensor:
+    batches = torch.arange(len(inputs)).split(64)
+    total = sum(inputs.pixels(indices).sum(0) for indices in batches)
+    return torch.round(torch.as_tensor(total) / len(inputs))
+
+
 class InOrder:
-    def __init__(self, inputs: Inputs, batch_size: int, preprocessing: Preprocessing) -> None:
-        self.inputs, self.batch_size = inputs, batch_size
-        self._mean = torch.tensor(preprocessing.mean).view(-1, 1, 1)
-        self._std = torch.tensor(preprocessing.std).view(-1, 1, 1)
+    def __init__(self, inputs: Inputs, batch_size: int, coding: Coding) -> None:
+        self.inputs, self.batch_size, self._coding = inputs, batch_size, coding
 
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def __iter__(self) -> Iterator[tuple[Codes, Tensor]]:
         for indices in torch.arange(len(self.inputs)).split(self.batch_size):
-            yield self._normalised(self.inputs.pixels(indices)), self.inputs.labels[indices]
-
-    def _normalised(self, pixels: Tensor) -> Tensor:
-        return (pixels - self._mean) / self._std
+            yield self._coding.encode(self.inputs.pixels(indices)), self.inputs.labels[indices]
 
 
 class Shuffled(InOrder):
     """An epoch depends on the seed and its number alone, whatever else draws random numbers."""
 
     def __init__(
-        self,
-        inputs: Inputs,
-        batch_size: int,
-        preprocessing: Preprocessing,
-        seed: int,
-        augment: Sequence[str],
+        self, inputs: Inputs, batch_size: int, coding: Coding, seed: int, augment: Sequence[str]
     ) -> None:
-        super().__init__(inputs, batch_size, preprocessing)
+        super().__init__(inputs, batch_size, coding)
         self._seed, self._augment, self._epoch = seed, augment, 0
 
     @property
@@ -49,7 +66,7 @@ class Shuffled(InOrder):
     def __len__(self) -> int:
         return -(-self.samples // self.batch_size)
 
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def __iter__(self) -> Iterator[tuple[Codes, Tensor]]:
         draw = np.random.default_rng([self._seed, self._epoch])
         order = torch.from_numpy(draw.permutation(len(self.inputs)))[: self.samples]
         for indices in order.split(self.batch_size):
@@ -59,7 +76,7 @@ class Shuffled(InOrder):
             if "flip" in self._augment:
                 flipped = torch.from_numpy(draw.random(len(pixels)) < 0.5)
                 pixels[flipped] = pixels[flipped].flip(-1)
-            yield self._normalised(pixels), self.inputs.labels[indices]
+            yield self._coding.encode(pixels), self.inputs.labels[indices]
 
 
 def _shifted(pixels: Tensor, draw: np.random.Generator) -> Tensor:

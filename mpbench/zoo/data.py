@@ -16,6 +16,7 @@ TEST_NAMES = ("val", "validation", "valid", "test")
 class Split:
     images: NDArray[np.generic]  # uint8 [sample, channel, row, column], or one Path a sample
     labels: Indices  # into the data set's classes
+    chosen: Indices | None = None  # the places of these samples in the split that they are from
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -25,7 +26,12 @@ class Split:
         return self.images.ndim == 1
 
     def subset(self, chosen: Indices) -> "Split":
-        return Split(self.images[chosen], self.labels[chosen])
+        return Split(self.images[chosen], self.labels[chosen], chosen)
+
+    def without(self, other: "Split") -> "Split":
+        """The samples that `other`, which was taken from this split, left."""
+        every = np.arange(len(self))
+        return self.subset(np.setdiff1d(every, every if other.chosen is None else other.chosen))
 
     def sample(self, limit: int | None, seed: int) -> "Split":
         """At most `limit` samples, taken from the classes in turn."""
@@ -58,3 +64,5 @@ class Data:
     test: Split
     train: Split | None = None
     mapped: bool = False  # a class map has put the classes in the order of the model's outputs
+    numbered: bool = False  # the classes' names are the numbers of the model's outputs
+    synthetic: bool = False  # random, so that only throughput means anything

@@ -45,19 +45,26 @@ def read_folder(folder: Path) -> Data:
 def read_label_file(path: Path) -> Data:
     """Labels that are all whole numbers are the classes' own numbers."""
     found = read_labels(path, _images_under(path.parent, ()))
-    if not found["test"]:
+    test, training = found["val"] or found["test"], found["train"]
+    if not test:
         raise InputError(f"{path} has no val or test rows to evaluate on")
-    classes = sorted({label for labels in found.values() for label in labels.values()})
-    if all(name.isdecimal() and len(name) < len(str(MAX_CLASSES)) for name in classes):
-        classes = list(map(str, range(max(map(int, classes)) + 1)))
+    for image in sorted(test.keys() & training.keys()):
+        raise InputError(f"{path} has {image.name!r} both to train and to evaluate on")
+    classes = sorted({*(training or test).values()})
+    for label in sorted(set(test.values()).difference(classes)):
+        raise InputError(f"{path} has the class {label!r}, which its train rows lack")
+    numbered = all(
+        name.isdecimal() and len(name) < 10 and int(name) < MAX_CLASSES for name in classes
+    )
+    classes.sort(key=int if numbered else str)
     place = {name: i for i, name in enumerate(classes)}
 
     def split(labels: dict[Path, str]) -> Split:
         images = sorted(labels, key=lambda image: (place[labels[image]], image))
         return Split(np.array(images, object), np.array([place[labels[i]] for i in images]))
 
-    train = split(found["train"]) if found["train"] else None
-    return Data(path.parent.name, tuple(classes), split(found["test"]), train)
+    train = split(training) if training else None
+    return Data(path.parent.name, tuple(classes), split(test), train, numbered=numbered)
 
 
 def open_image(path: Path, decode: bool = True) -> Image.Image:

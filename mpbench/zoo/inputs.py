@@ -12,13 +12,14 @@ import numpy as np
 import timm
 import torch
 from torch import Tensor
-from torchvision.transforms.functional import rgb_to_grayscale
+from torchvision.transforms.functional import resize, rgb_to_grayscale
 
 from mpbench.files import cache_dir
 from mpbench.zoo.data import Data, Split
 from mpbench.zoo.folders import open_image
 
 MAX_DECODED_BYTES = 8 * 2**30  # holds ImageNet's validation set at 224 pixels
+MAX_SIDE = 8192
 _LARGEST_OWN_SIZE = 512
 
 
@@ -69,16 +70,14 @@ class Inputs:
         return len(self.labels)
 
     def pixels(self, indices: Tensor) -> Tensor:
-        """From 0 to 1, in the model's size. A grey array keeps its one channel."""
+        """In uint8, and in the model's size. A grey array keeps its one channel."""
         if self._split.in_files:
-            return self._read(indices.tolist()) / 255
-        pixels = torch.from_numpy(self._split.images[indices.numpy()]) / 255
+            return self._read(indices.tolist())
+        pixels = torch.from_numpy(self._split.images[indices.numpy()])
         channels, *size = self._preprocessing.input_size
         if channels == 1 and pixels.shape[1] == 3:
             pixels = rgb_to_grayscale(pixels)
-        if list(pixels.shape[2:]) != size:
-            pixels = torch.nn.functional.interpolate(pixels, size, mode="bilinear", antialias=True)
-        return pixels
+        return pixels if list(pixels.shape[2:]) == size else resize(pixels, size)
 
     def _read(self, indices: list[int]) -> Tensor:
         file, room = self._store

@@ -42,7 +42,7 @@ def comparable(name: str) -> str:
 
 
 def read_labels(path: Path, images: list[Path]) -> dict[str, dict[Path, str]]:
-    """The label of each image that the file names, in the splits 'train' and 'test'."""
+    """The label of each image that the file names, in the splits train, val and test."""
     finder, text = _Finder(path.parent, images), read_text(path)
     tables = (_table(path, text, delimiter, finder) for delimiter in ",;\t| ")
     rows, column = max(tables, key=lambda table: _fit(finder, table))
@@ -52,7 +52,7 @@ def read_labels(path: Path, images: list[Path]) -> dict[str, dict[Path, str]]:
     headings = [cell.lower() for cell in rows[first - 1][1]] if first else []
     split = next((i for i, heading in enumerate(headings) if heading in _SPLIT_HEADINGS), None)
     label = _label_column(path, rows[first:], headings, {column, split})
-    found: dict[str, dict[Path, str]] = {"train": {}, "test": {}}
+    found: dict[str, dict[Path, str]] = {"train": {}, "val": {}, "test": {}}
     for line, row in rows[first:]:
         name, value = _cell(row, column), _number_or_name(_cell(row, label))
         part = "test" if split is None else _cell(row, split).lower()
@@ -63,7 +63,7 @@ def read_labels(path: Path, images: list[Path]) -> dict[str, dict[Path, str]]:
             raise InputError(f"{where}: {name!r} has no label")
         if part not in ("train", *TEST_NAMES):
             raise InputError(f"{where}: the split is train, val or test, not {part!r}")
-        if found["train" if part == "train" else "test"].setdefault(image, value) != value:
+        if found[part if part in found else "val"].setdefault(image, value) != value:
             raise InputError(f"{where}: {name!r} has two labels")
     return found
 
@@ -161,13 +161,13 @@ def apply_class_map(data: Data, path: Path) -> Data:
     for i in sorted(used):
         name = comparable(data.classes[i])
         if name not in numbers:
-            raise InputError(f"{path} lacks the class {name!r}{nearest(name, numbers)}")
+            raise InputError(f"{path} lacks the class {name!r}{nearest(name, numbers, 0.5)}")
         places[i] = numbers[name]
     names = {number: name for name, number in reversed(numbers.items())}
     classes = tuple(names.get(i, f"unused {i}") for i in range(max(names) + 1))
     test, train = (s and Split(s.images, places[s.labels]) for s in (data.test, data.train))
     assert test is not None
-    return replace(data, classes=classes, test=test, train=train, mapped=True)
+    return replace(data, classes=classes, test=test, train=train, mapped=True, numbered=False)
 
 
 def _class_numbers(path: Path) -> dict[str, int]:

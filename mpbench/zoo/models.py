@@ -20,6 +20,8 @@ import torchvision
 from torch import nn
 
 from mpbench.errors import InputError, first_line, nearest
+from mpbench.quant import Quantizer
+from mpbench.quant.convert import precisions_in
 from mpbench.zoo import small
 from mpbench.zoo.inputs import Preprocessing
 
@@ -178,8 +180,7 @@ class FactoryModel(Model):
 
     @property
     def library_version(self) -> str:
-        source = getattr(sys.modules[self.name.partition(":")[0]], "__file__", None)
-        return hashlib.sha256(Path(source).read_bytes()).hexdigest()[:16] if source else ""
+        return source_digest(self.name.partition(":")[0])
 
     @property
     def factory(self) -> Callable[..., Any]:
@@ -216,10 +217,20 @@ class FactoryModel(Model):
             raise InputError(f"{self} failed ({first_line(error)})") from error
         if not isinstance(model, nn.Module):
             raise InputError(f"{self} returned {type(model).__name__}, not a torch.nn.Module")
+        if precisions_in(model) or any(isinstance(m, Quantizer) for m in model.modules()):
+            raise InputError(
+                f"{self} has simulated layers of its own, so there would be no float32 baseline; "
+                "give a suite PyTorch's plain layers, or train this one with mpbench.utils.trainer"
+            )
         return model
 
 
 LIBRARIES: tuple[type[Model], ...] = (OwnModel, TimmModel, TorchvisionModel)
+
+
+def source_digest(module: str) -> str:
+    source = getattr(sys.modules.get(module), "__file__", None)
+    return hashlib.sha256(Path(source).read_bytes()).hexdigest()[:16] if source else ""
 
 
 @cache

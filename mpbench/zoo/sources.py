@@ -3,15 +3,17 @@
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torchvision
 
 from mpbench.errors import InputError, first_line, nearest
 from mpbench.files import cache_dir
 from mpbench.zoo.arrays import SUBSET_NAME, read_arrays, read_subset
-from mpbench.zoo.data import Data
+from mpbench.zoo.data import Data, Split
 from mpbench.zoo.folders import LABEL_SUFFIXES, read_folder, read_label_file
 from mpbench.zoo.labels import apply_class_map
 
+SYNTHETIC = "synthetic"
 DOWNLOADS = {
     "fashion-mnist": "FashionMNIST",
     "mnist": "MNIST",
@@ -37,12 +39,18 @@ def _find(name: str) -> Data:
         return read_label_file(folder.absolute())
     if _letters(name) == _letters(SUBSET_NAME):
         return read_subset()
+    if name.lower() == SYNTHETIC:
+        draw = np.random.default_rng(0)
+        split = Split(
+            draw.integers(256, size=(256, 3, 224, 224), dtype=np.uint8), np.arange(256) % 10
+        )
+        return Data(SYNTHETIC, tuple("0123456789"), split, split, synthetic=True)
     for known in DOWNLOADS:
         if _letters(name) == _letters(known):
             return _download(known)
     if folder.exists():
         raise InputError(f"the data {name!r} is not a label file; give the folder that holds it")
-    choices = [SUBSET_NAME, *DOWNLOADS]
+    choices = [SUBSET_NAME, SYNTHETIC, *DOWNLOADS]
     if len(folder.parts) > 1:
         choices = [str(path) for path in folder.parent.glob("*") if path.is_dir()]
     hint = nearest(name, choices)

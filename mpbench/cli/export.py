@@ -1,0 +1,34 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+
+from mpbench.cli.flags import Suite, with_suite_flags
+from mpbench.errors import InputError
+from mpbench.report.terminal import say
+from mpbench.suite.config import load_config
+
+
+@with_suite_flags("out")
+def export(
+    suite: Suite = None,
+    *,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The file to write.")] = Path(
+        "model.safetensors"
+    ),
+    **flags: Any,
+) -> None:
+    """Write one model in one spec, with its weights packed, for mpbench.load."""
+    config = load_config(suite, flags)
+    if out.is_dir():
+        raise InputError(f"--out names a file to write, and {out} is a folder")
+
+    from mpbench.report.progress import ProgressDisplay
+    from mpbench.suite.export import export_run
+    from mpbench.suite.runner import Run
+
+    checked = Run.check(config, models_by_flag=flags["models"] is not None)
+    with ProgressDisplay(Console(stderr=True), 1) as display:
+        export_run(checked, out, display)
+    say(Console(), f"Saved {out}, {out.stat().st_size:,} bytes")

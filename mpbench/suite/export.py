@@ -1,0 +1,31 @@
+"""Exports the one model of a suite, in its one spec, as a run would evaluate it."""
+
+from pathlib import Path
+
+import torch
+
+from mpbench.deploy.exports import Origin, export
+from mpbench.errors import InputError
+from mpbench.kernels.layer import strict_float32
+from mpbench.suite.cells import Display, simulated
+from mpbench.suite.runner import Run
+
+
+def export_run(run: Run, path: Path, display: Display) -> None:
+    entries = run.subjects[0].entries
+    if len(run.subjects) * len(run.config.seed) * len(entries[1:] or entries) > 1:
+        raise InputError(
+            "an export holds one model in one spec; give one each to --models and --grid"
+        )
+    if run.config.mode == "train" or run.config.data_dtype != "float32" or run.data.synthetic:
+        raise InputError(
+            "an export is of trained weights, and takes float32 images; "
+            "train with `mpbench run`, and give --checkpoint its file from weights/"
+        )
+    (group,), (subject,) = run.groups(display), run.subjects
+    with strict_float32(run.device):
+        network, _ = group.network()
+        torch.manual_seed(group.seed)
+        model = group.served(simulated(subject, network, entries[-1]), entries[-1])
+        origin = Origin(str(subject.model), group.class_names(), subject.preprocessing)
+        export(model, path, subject.example(2).to(run.device), origin=origin)

@@ -1,0 +1,189 @@
+"""Fixed point, P3109 and the scaled formats, each against an outside reference."""
+
+import math
+from dataclasses import replace
+from fractions import Fraction
+
+import gfloat
+import numpy as np
+import pytest
+import torch
+from apytypes import APyFixedArray, OverflowMode, QuantizationMode
+from gfloat import formats as known
+from oracle import assert_same_bits
+from test_rounding import check_against_gfloat, ieee_info
+
+import mpbench
+import mpbench.quant as qpt
+
+MICROSCALING = {
+    **{name: name for name in ("mxfp8_e4m3", "mxfp8_e5m2", "mxfp6_e3m2", "mxfp6_e2m3", "mxint8")},
+    "mxfp4": "mxfp4_e2m1",
+}
+FIXED_MODES = {
+    "nearest": QuantizationMode.TIES_EVEN,
+    "rz": QuantizationMode.TO_ZERO,
+    "rd": QuantizationMode.TO_NEG,
+    "ru": QuantizationMode.TO_POS,
+    "ra": QuantizationMode.TIES_AWAY,
+}
+
+
+def rows(width=40, spread=20):
+    """Each row has a size of its own, and half of them hold many ties."""
+    x = torch.randn(12, width)
+    x[::2] = (x[::2] * 16).round() / 16
+    return x * 2.0 ** torch.randint(-spread, spread + 1, (12, 1))
+
+
+def nearest(x, values):
+    """To the nearest of the non-negative `values`, a tie going to the even code."""
+    best = min(range(len(values)), key=lambda i: (abs(abs(x) - values[i]), i % 2))
+    return values[best] if x >= 0 else -values[best]
+
+
+def values_of(info):
+    decoded = (gfloat.decode_float(info, code).fval for code in range(2 ** (info.k - 1)))
+    return [Fraction(value) for value in decoded if math.isfinite(value)]
+
+
+def float32(x):
+    return Fraction(float(np.float32(float(x))))
+
+
+def check(spec, x, expected, device):
+    found = mpbench.quantize(x.to(device), spec)
+    expected = torch.tensor([float(value) for value in expected], dtype=torch.float64).float()
+    assert_same_bits(found + 0.0, expected.view(x.shape) + 0.0)
+
+
+@pytest.mark.parametrize("precision", range(1, 8))
+def test_p3109_equals_gfloat(precision, device):
+    check_against_gfloat(f"binary8p{precision}", known.format_info_p3109(8, precision), device)
+
+
+@pytest.mark.parametrize(("exp", "man", "bias"), [(4, 3, 11), (4, 3, 30), (2, 5, -9), (8, 2, 145)])
+def test_another_bias_equals_gfloat(exp, man, bias, device):
+    check_against_gfloat(
+        f"e{exp}m{man}:bias{bias}", replace(ieee_info(exp, man), bias=bias), device
+    )
+
+
+@pytest.mark.parametrize(("wl", "fl"), [(8, 8), (8, 4), (2, 0), (5, 9), (16, 3), (25, 20)])
+def test_fixed_point_equals_apytypes(wl, fl, device):
+    edges = torch.arange(-20, 21) / 4 + torch.tensor([[0], [2 ** (wl - 1)], [-(2 ** (wl - 1))]])
+    x = torch.cat([edges.flatten(), torch.randn(500) * 2 ** (wl - 2)]) * 2.0**-fl
+    exact = APyFixedArray.from_array(x.double().numpy(), int_bits=40, frac_bits=80)
+    for name, mode in FIXED_MODES.items():
+        expected = exact.cast(wl - fl, fl, mode, OverflowMode.SAT).to_numpy()
+        assert_same_bits(qpt.fixed_point_quantize(x.to(device), wl, fl, name), expected)
+
+
+@pytest.mark.parametrize("name", MICROSCALING)
+def test_microscaling_equals_gfloat(name, device):
+    info, x = getattr(known, f"format_info_{MICROSCALING[name]}"), rows(72, 100)
+    x[0, 0] = -1.999 * 2.0 ** x[0].abs().max().log2().ceil()
+    blocks = (block.double().numpy() for row in x for block in row.split(32))
+    expected = [
+        v for b in blocks for v in gfloat.quantize_block(info, b, gfloat.compute_scale_amax)
+    ]
+    check(name, x, expected, device)
+
+
+@pytest.mark.parametrize(
+    ("spec", "values", "size"),
+    [
+        ("bfp4:block5", [Fraction(i, 4) for i in range(8)], 5),
+        ("bfp2", [0, 1], 32),
+        ("mxfp4:ceil", values_of(known.format_info_ocp_e2m1), 32),
+    ],
+)
+def test_block_floating_point_equals_fractions(spec, values, size, device):
+    x, expected = rows(), []
+    for block in (list(map(Fraction, b.tolist())) for row in x for b in row.split(size)):
+        largest = max(map(abs, block))
+        scale = Fraction(2) ** (math.frexp(largest)[1] - math.frexp(values[-1])[1])
+        scale *= 2 if "ceil" in spec and largest > scale * values[-1] else 1
+        expected += [nearest(value / scale, values) * scale for value in block]
+    check(spec, x, expected, device)
+
+
+def test_nvfp4_equals_fractions(device):
+    fp4, fp8 = map(values_of, (known.format_info_ocp_e2m1, known.format_info_ocp_e4m3))
+    x, expected = rows(spread=11), []
+    outer = float32(Fraction(x.abs().max().item()) / (6 * 448))
+    for block in (list(map(Fraction, b.tolist())) for row in x for b in row.split(16)):
+        scale = outer * nearest(max(map(abs, block)) / (6 * outer), fp8)
+        expected += [nearest(value / scale, fp4) * scale if scale else 0 for value in block]
+    check("nvfp4", x, expected, device)
+
+
+@pytest.mark.parametrize(
+    ("spec", "values"),
+    [
+        ("int8", range(128)),
+        ("int2", range(2)),
+        ("e4m3fn:scaled", values_of(known.format_info_ocp_e4m3)),
+        ("fp8-hybrid", values_of(known.format_info_ocp_e4m3)),
+        ("e5m2:scaled", values_of(known.format_info_ocp_e5m2)),
+    ],
+)
+def test_symmetric_scales_equal_fractions(spec, values, device):
+    x = rows(spread=2)
+    scale = float32(Fraction(x.abs().max().item()) / values[-1])
+    check(
+        spec,
+        x,
+        [nearest(Fraction(v) / scale, values) * scale for v in x.flatten().tolist()],
+        device,
+    )
+
+
+@pytest.mark.parametrize("bits", [3, 8])
+def test_zero_points_equal_fractions(bits, device):
+    for x in (rows(spread=0) + 1, rows(spread=0).abs() + 1, -rows(spread=0).abs()):
+        low, high, top = (
+            Fraction(min(x.min().item(), 0)),
+            Fraction(max(x.max().item(), 0)),
+            2**bits - 1,
+        )
+        scale = float32((high - low) / top)
+        zero = round(-low / scale)
+        codes = (min(max(round(Fraction(v) / scale) + zero, 0), top) for v in x.flatten().tolist())
+        check(f"uint{bits}", x, [(code - zero) * scale for code in codes], device)
+
+
+@pytest.mark.parametrize(("spec", "packer"), [("uint8row", "byte"), ("uint4row", "4bit")])
+def test_rows_equal_pytorchs_packers(spec, packer, device):
+    x = torch.cat([rows(64, 8) for _ in range(20)])
+    x[0], x[1] = 0, 3.3
+    pack, unpack = (
+        getattr(torch.ops.quantized, f"embedding_bag_{packer}_{w}") for w in ("prepack", "unpack")
+    )
+    check(spec, x, unpack(pack(x)).flatten().tolist(), device)
+
+
+@pytest.mark.parametrize(
+    ("spec", "x", "expected"),
+    [
+        ("fixed8.8", [1, -2, math.inf, math.nan], [127 / 256, -0.5, 127 / 256, math.nan]),
+        ("mxfp8_e4m3", [957] + [1] * 31, [896] + [1] * 31),
+        ("mxfp8_e4m3", [[2**-120] * 32, [0] * 32], None),
+        ("mxfp4", [[1024] * 40, [2**-10] * 40], None),
+        ("mxfp8_e4m3", [math.nan, -math.inf, 1], [math.nan, -1.75, 1]),
+        ("int8", [0, 0], None),
+        ("int8:range-127..127", [-1000, 2.5, math.nan], [-127, 2, math.nan]),
+        ("uint4row", [1, 2, 16], None),
+        ("nvfp4", [], None),
+    ],
+)
+def test_known_traps(spec, x, expected, device):
+    found = mpbench.quantize(torch.tensor(x, dtype=torch.float32, device=device), spec)
+    assert_same_bits(found, torch.tensor(expected or x, dtype=torch.float32))
+
+
+def test_stochastic_elements_are_unbiased():
+    x = torch.tensor([6, 2.3]).repeat(50_000, 1)
+    out = mpbench.quantize(x, "mxfp4:sr")[:, 1]
+    assert out.unique().tolist() == [2, 3]
+    assert out.mean().item() == pytest.approx(2.3, abs=0.01)
