@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from mpbench.quant.audit import audit
     from mpbench.quant.convert import convert
     from mpbench.quant.functional import matmul, quantize
+    from mpbench.report.selection import load_results
 
 __version__ = "0.1.0"
 __all__ = [
@@ -22,12 +23,14 @@ __all__ = [
     "export",
     "fold_batch_norm",
     "load",
+    "load_results",
     "matmul",
     "quantize",
 ]
 
 # Loaded at first use, so that `mpbench --help` does not wait for torch.
 _HOMES = {
+    "load_results": "report.selection",
     "FixedPoint": "formats.numbers",
     "calibrate": "deploy.calibration",
     "export": "deploy.exports",

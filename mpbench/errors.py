@@ -26,7 +26,9 @@ class UnsupportedProductError(MpbenchError, NotImplementedError):
 
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0) -> str:
     """A clause for an error message, naming the choice that is closest to `word`."""
-    matches = get_close_matches(word[:200], list(choices), n=1, cutoff=cutoff)
+    every = list(choices)
+    longer = [choice for choice in every if choice.startswith(word)]
+    matches = get_close_matches(word[:200], longer or every, n=1, cutoff=cutoff)
     return f"; did you mean {matches[0]!r}?" if matches else ""
 
 

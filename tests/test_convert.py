@@ -162,6 +162,12 @@ def test_autocast_half_tensors_views_and_unbatched_input(dtype, device):
     assert_same_bits(layer(x.repeat_interleave(2, -1)[..., ::2]), expected)
 
 
+def test_a_model_with_16_bit_weights_converts():
+    model = nn.Sequential(nn.Linear(9, 4), nn.LayerNorm(4)).half()
+    found = mpbench.convert(model, "e4m2")(X.half())
+    assert_same_bits(found, mpbench.convert(model.float(), "e4m2")(X.half()))
+
+
 class Checkpointed(nn.Module):
     def __init__(self, through):
         super().__init__()

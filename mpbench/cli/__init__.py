@@ -7,7 +7,7 @@ import typer
 from rich.console import Console
 
 import mpbench
-from mpbench.cli import bench, doctor, export, formats, models, report, run
+from mpbench.cli import bench, doctor, explain, export, formats, models, report, run, search
 from mpbench.errors import MpbenchError
 from mpbench.report.terminal import say
 
@@ -22,6 +22,8 @@ app = typer.Typer(
 for command in (
     run.run,
     report.report,
+    explain.explain,
+    search.search,
     export.export,
     formats.formats,
     models.models,

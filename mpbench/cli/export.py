@@ -4,13 +4,13 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from mpbench.cli.flags import Suite, with_suite_flags
+from mpbench.cli.flags import SPREADING_KEYS, Suite, with_suite_flags
 from mpbench.errors import InputError
 from mpbench.report.terminal import say
 from mpbench.suite.config import load_config
 
 
-@with_suite_flags("out")
+@with_suite_flags("out", *SPREADING_KEYS)
 def export(
     suite: Suite = None,
     *,
@@ -26,9 +26,9 @@ def export(
 
     from mpbench.report.progress import ProgressDisplay
     from mpbench.suite.export import export_run
-    from mpbench.suite.runner import Run
+    from mpbench.suite.plan import Run
 
     checked = Run.check(config, models_by_flag=flags["models"] is not None)
-    with ProgressDisplay(Console(stderr=True), 1) as display:
+    with ProgressDisplay(Console(stderr=True)) as display:
         export_run(checked, out, display)
     say(Console(), f"Saved {out}, {out.stat().st_size:,} bytes")

@@ -6,7 +6,9 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from mpbench.suite.keys import FILE_KEYS, Config
+from mpbench.suite.keys import FILE_KEYS, LAUNCH_KEYS, Config
+
+SPREADING_KEYS = tuple(key for key in LAUNCH_KEYS if key not in ("device", "threads"))
 
 Command = TypeVar("Command", bound=Callable[..., None])
 Suite = Annotated[

@@ -1,30 +1,82 @@
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console
 
-from mpbench.report.files import write_results
-from mpbench.report.rows import Row, read_rows
-from mpbench.report.terminal import print_results, say
-from mpbench.suite.records import Store
+from mpbench.errors import InputError, nearest
+from mpbench.files import write_text
+from mpbench.report.terminal import say
+
+if TYPE_CHECKING:
+    from mpbench.suite.records import Store
+
+_KINDS = ("csv", "json", "md", "tex", "html")
 
 
 def report(
     folders: Annotated[
         list[Path], typer.Argument(metavar="DIR...", help="Output folders of runs.")
     ],
+    where: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN=A,B", help="Keep the rows that match, as in 'format=e5*'."),
+    ] = None,
+    pivot: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="One figure, by format and model.")
+    ] = None,
+    write: Annotated[str, typer.Option(metavar="A,B", help="The files to write.")] = ",".join(
+        _KINDS
+    ),
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Where they go.  [default: DIR, or mpbench-report]"),
+    ] = None,
 ) -> None:
-    """Show the results of earlier runs, and rebuild their results.csv and results.md."""
-    for folder in folders:
-        show_run(Store(folder))
+    """Merge, filter and pivot earlier runs, in the terminal and as report.* files."""
+    from mpbench.analysis.findings import read_findings
+    from mpbench.report import files, page
+    from mpbench.report.rows import read_sections
+    from mpbench.report.screen import print_sections
+    from mpbench.report.selection import select
+    from mpbench.report.summary import FIGURES
+    from mpbench.suite.records import Store
+
+    kinds = [kind for kind in write.lower().replace(" ", "").split(",") if kind not in ("", "none")]
+    for kind in set(kinds).difference(_KINDS):
+        raise InputError(f"there is no kind of file {kind!r}{nearest(kind, _KINDS)}")
+    if pivot is not None and pivot not in FIGURES:
+        raise InputError(f"there is no figure {pivot!r} to pivot{nearest(pivot, FIGURES)}")
+    findings = {folder: read_findings(folder) for folder in folders}
+    stores = [Store(one) for one in findings if (one / "cells").exists() or not findings[one]]
+    sections = read_sections(stores)
+    chosen, console = select(sections, where or []), Console()
+    print_sections(console, chosen, pivot)
+    if len(folders) == len(stores) == 1 and out is None:
+        files.write_results(sections, folders[0])
+    makers = {
+        "csv": lambda: files.as_csv(chosen),
+        "json": lambda: files.as_json(chosen),
+        "md": lambda: files.as_markdown(chosen, pivot),
+        "tex": lambda: files.as_latex(chosen, pivot),
+        "html": lambda: page.as_html(chosen, pivot, [f for own in findings.values() for f in own]),
+    }
+    out = out or (folders[0] if len(folders) == 1 else Path("mpbench-report"))
+    for kind in kinds:
+        write_text(out / f"report.{kind}", makers[kind]())
+    if kinds:
+        say(console, f"Saved {out / 'report'}.{', .'.join(kinds)}", "dim")
 
 
-def show_run(store: Store) -> list[Row]:
-    rows, console = read_rows(store), Console()
-    try:
-        write_results(rows, store.folder)
-    finally:  # a folder that cannot be written still has results to show
-        print_results(console, rows)
+def show_run(store: "Store", suite: str) -> None:
+    from mpbench.report.files import write_results
+    from mpbench.report.rows import read_sections
+    from mpbench.report.screen import print_sections
+
+    console = Console()
+    # Shards that end together take turns, so that the last table has all their rows.
+    with store.locked("results"):
+        sections = read_sections([store], suite)
+        print_sections(console, sections)
+        write_results(sections, store.folder)
     say(console, f"Saved {store.folder / 'results.csv'} and results.md", "dim")
-    return rows

@@ -1,14 +1,20 @@
-from typing import Annotated, Any
+import shlex
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
 
 from mpbench.cli.flags import Suite, with_suite_flags
+from mpbench.cli.interrupts import INTERRUPTED, leaving_promptly
 from mpbench.cli.report import show_run
+from mpbench.files import write_text
 from mpbench.report.terminal import say
 from mpbench.suite.config import load_config
 
-CELL_FAILED, INTERRUPTED = 1, 130
+if TYPE_CHECKING:
+    from mpbench.suite.plan import Run
+
+CELL_FAILED = 1
 
 
 @with_suite_flags()
@@ -27,27 +33,43 @@ def run(
     config = load_config(suite, flags)
 
     from mpbench.report.preview import print_layers, print_plan
-    from mpbench.report.progress import ProgressDisplay
-    from mpbench.suite.runner import Run
+    from mpbench.suite.plan import Run
+    from mpbench.suite.slurm import check_slurm
 
+    previews = [
+        show for show, asked in ((print_layers, show_layers), (print_plan, dry_run)) if asked
+    ]
+    if config.launcher == "slurm" and not previews:
+        check_slurm(config)
     checked = Run.check(config, models_by_flag=flags["models"] is not None)
-    if show_layers:
-        print_layers(Console(), checked)
-    if dry_run:
-        print_plan(Console(), checked)
-    if show_layers or dry_run:
-        return
-    messages = Console(stderr=True)
-    display = ProgressDisplay(messages, checked.cell_count, len(config.seed) > 1)
-    try:
-        with display:
-            checked.execute(display)
-    except KeyboardInterrupt:
-        if display.computed:
-            show_run(checked.store)
+    for show in previews:
+        show(Console(), checked)
+    if not previews:
+        _run_and_report(checked)
+
+
+def _run_and_report(run: "Run") -> None:
+    from mpbench.report.progress import ProgressDisplay
+    from mpbench.suite.ledger import cells_in_shard
+    from mpbench.suite.runner import execute
+    from mpbench.suite.slurm import run_on_slurm
+
+    config, messages = run.config, Console(stderr=True)
+    write_text(run.store.folder / "last-run.yaml", config.as_yaml())
+    display = ProgressDisplay(messages, cells_in_shard(run), len(config.seed) > 1)
+
+    def say_how_to_go_on() -> None:
+        display.stop()
         say(messages, "Stopped. Finished cells are kept, and the same command goes on from there.")
+        say(messages, f"`mpbench report {shlex.quote(config.out)}` shows them.", "dim")
+
+    try:
+        with display, leaving_promptly(say_how_to_go_on):
+            (run_on_slurm if config.launcher == "slurm" else execute)(run, display)
+    except KeyboardInterrupt:
+        say_how_to_go_on()
         raise typer.Exit(INTERRUPTED) from None
-    rows = show_run(checked.store)
+    show_run(run.store, run.suite_id)
     say(messages, f"{display.computed} cells computed, {display.reused} reused.", "dim")
-    if any(row["status"] == "failed" for row in rows):
+    if display.failed:
         raise typer.Exit(CELL_FAILED)

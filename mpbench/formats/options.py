@@ -54,6 +54,13 @@ _COUNTED: dict[str, tuple[str, str, range]] = {
     "terms": ("terms of a run", "terms", units.TERMS),
     "bits": ("bits kept", "bits", units.BITS),
 }
+_OTHER_NAMES = {
+    **dict.fromkeys(("half", "float16"), "fp16"),
+    **dict.fromkeys(("fp8", "float8"), "e4m3fn"),
+    "bfloat16": "bf16",
+    "float32": "fp32",
+    "fp4": "mxfp4",
+}
 _NUMBER = r"-?[0-9]+(?:\.[0-9]+)?(?:e[-+]?[0-9]{1,2})?"
 
 
@@ -155,6 +162,8 @@ def named_format(name: str) -> FloatFormat:
         raise InputError("a format's name is missing, such as 'e4m2' or 'fp16'")
     if name in (*units.GPUS, "unit"):
         raise InputError(f"{name} is a sum that follows the operands, as in 'fp16/a100'")
+    if name in _OTHER_NAMES:
+        raise InputError(f"there is no format {name!r}; did you mean {_OTHER_NAMES[name]!r}?")
     names = [*NAMED_FORMATS, *NAMED_SCALED, *units.GPUS, "int8", "uint8", "bfp8", "fixed8.4"]
     names += [f"e{exp}m{man}" for exp in EXP_BITS for man in MAN_BITS]
     raise InputError(f"there is no format {name!r}{nearest(name, names)}")

@@ -39,6 +39,11 @@ class Spec:
         stops = any(part.rounding in inward for part in self.formats[: 1 if self.unit else None])
         return stops or any(part.saturates for part in self.formats)
 
+    @property
+    def bits(self) -> tuple[int, int]:
+        """Of an operand, without its share of any scale, and of the running sum."""
+        return self.operands.bits, (self.sum or FLOAT32).bits
+
     def spelled_out(self) -> dict[str, str]:
         """The arithmetic of the operands, of each product and of each sum."""
         if self.sum is None:

@@ -16,6 +16,19 @@ def kernel_dir() -> Path:
     return cache_dir() / "kernels"
 
 
+def check_kernel_dir() -> None:
+    try:
+        kernel_dir().mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise _unusable(error) from None
+
+
+def _unusable(error: OSError) -> KernelError:
+    return KernelError(
+        f"cannot keep kernels in {kernel_dir()}: {error}; set MPBENCH_CACHE to another folder"
+    )
+
+
 def translation_unit(entry: str, prelude: str) -> str:
     """The source that specialises `entry`, a path inside csrc/."""
     lanes = "cpu/lanes.h" if entry.startswith("cpu/") else "cuda/lanes.cuh"
@@ -40,9 +53,7 @@ def cached_build(ingredients: list[str], suffix: str, build: Callable[[Path], by
             with replacing(path) as private:
                 private.write_bytes(binary + hashlib.sha256(binary).digest())
     except OSError as error:
-        raise KernelError(
-            f"cannot keep a kernel in {kernel_dir()}: {error}; set MPBENCH_CACHE to another folder"
-        ) from error
+        raise _unusable(error) from error
     return path
 
 

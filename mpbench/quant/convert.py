@@ -42,6 +42,9 @@ def convert(
     for name, module in model.named_modules():
         check_routable(name, module)
     converted = copy_of(model)
+    for module in converted.modules():  # results are float32, which 16-bit layers would not take
+        if not isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            module._apply(_widened, recurse=False)
     _route(converted, rules, layers_with_weights(converted) or [""])
     if rules.uses_ends:
         getattr(converted, ROUTE).prepare = partial(_find_ends, rules)
@@ -80,6 +83,10 @@ def sparing_generators(model: nn.Module) -> Iterator[None]:
     gpus = {weight.device for weight in model.parameters() if weight.is_cuda}
     with torch.random.fork_rng(devices=gpus):
         yield
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 
 def _route(model: nn.Module, rules: Rules, multiplying: list[str]) -> None:

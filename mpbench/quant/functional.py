@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from mpbench.errors import InputError
-from mpbench.formats import parse_format
-from mpbench.formats.numbers import FixedPoint, FloatingPoint, format_of
+from mpbench.formats.numbers import FixedPoint, FloatingPoint, Number, format_of
 from mpbench.kernels import matmul as matmul_kernel
 from mpbench.kernels import transposed
 from mpbench.kernels.ops import conv_op, linear_op, transposed_op
@@ -19,9 +18,9 @@ _EXACT_IN_FLOAT32 = (torch.float32, torch.float16, torch.bfloat16)
 PerAxis = int | Sequence[int]
 
 
-def quantize(x: Tensor, spec: str) -> Tensor:
+def quantize(x: Tensor, spec: Number) -> Tensor:
     """A new float32 tensor: `x` rounded to a format. Gradients pass straight through."""
-    return round_to(as_float32(x)[0], parse_format(spec))
+    return round_to(as_float32(x)[0], format_of(spec))
 
 
 def float_quantize(

@@ -41,6 +41,7 @@ class Call:
     kind: str
     function: str
     args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
 Watcher = Callable[[Call], None]
@@ -123,7 +124,7 @@ def _handle(handler: Handler, func: Any, args: Any, kwargs: dict[str, Any]) -> A
     module = _owner(module, tensors) if is_product else module
     route = vars(module)[ROUTE]
     if _THREAD.watcher and not _THREAD.forced:
-        _THREAD.watcher(Call(route.name, kind, function_name(func), tuple(args)))
+        _THREAD.watcher(Call(route.name, kind, function_name(func), tuple(args), kwargs))
     precision = _THREAD.forced or route.precisions.get(kind, BASELINE)
     if precision.is_baseline:
         return func(*args, **kwargs)

@@ -142,7 +142,8 @@ def _covered(place: str, named: Named, ends: Mapping[str, str]) -> set[nn.Module
         if any(one == place or fnmatchcase(one, place) for one in names(name, module))
     ]
     if not matched:
-        choices = {one for name, module in named for one in (name, *_type_patterns(module))}
-        hint = nearest(place, [*sorted(choices - {""}), *ENDS, *(_OP + kind for kind in KINDS)])
+        others = [*(_TYPE + type(module).__name__ for _, module in named), *ENDS]
+        choices = [name for name, _ in named if name]
+        hint = nearest(place, [*choices, *others], 0.5) or nearest(place, choices)
         raise InputError(f"the rule {place!r} matches no layer{hint}")
     return {inner for module in matched for inner in module.modules()}

@@ -1,75 +1,131 @@
-"""results.csv and results.md."""
+"""Results as CSV, JSON, Markdown and LaTeX. Users' text stays text in each."""
 
 import csv
 import io
+import json
 import re
+import unicodedata
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from mpbench.files import write_text
-from mpbench.report.rows import (
-    COLUMNS,
-    FIGURES,
-    THROUGHPUT_NOTE,
-    Row,
-    figures,
-    setting,
-    summarise,
-    telling_figures,
-)
+from mpbench.report.rows import COLUMNS, Section
+from mpbench.report.summary import Grid, captions, comparison, summarise
+from mpbench.report.terminal import printable
+
+REPORT_VERSION = 1
 
 # An underscore inside a word is not markup, and model names are full of them.
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
+_LATEX = {
+    **{mark: f"\\{mark}" for mark in "#$%&_{}"},
+    **{mark: f"{{{mark}}}" for mark in "[]*-`'"},  # which a row's end, or a ligature, would take
+    "\\": r"\textbackslash{}",
+    "^": r"\textasciicircum{}",
+    "~": r"$\sim$",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    '"': r'\texttt{"}',
+    "±": r"$\pm$",
+}
+_LATEX_ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u0327", "`'^~\"c", strict=True))
 
 
-def write_results(rows: list[Row], folder: Path) -> None:
-    write_text(folder / "results.csv", as_csv(rows))
-    write_text(folder / "results.md", as_markdown(rows))
+def write_results(sections: list[Section], folder: Path) -> None:
+    write_text(folder / "results.csv", as_csv(sections))
+    write_text(folder / "results.md", as_markdown(sections))
 
 
-def as_csv(rows: list[Row]) -> str:
+def as_csv(sections: list[Section]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(COLUMNS)
-    writer.writerows([_csv_field(row[column]) for column in COLUMNS] for row in rows)
+    writer.writerows([_csv_field(row[c]) for c in COLUMNS] for one in sections for row in one.rows)
     return text.getvalue()
 
 
-def as_markdown(rows: list[Row]) -> str:
-    """The comparison first, then the columns that say how each cell ran."""
+def as_json(sections: list[Section]) -> str:
+    return json.dumps({"version": REPORT_VERSION, "sections": list(map(vars, sections))}) + "\n"
+
+
+def tables(sections: list[Section], pivot: str | None) -> Iterator[tuple[str, Grid, list[str]]]:
+    """Each section's title, table and captions. A lone one needs no title."""
+    for section in sections:
+        lines = summarise(section.rows)
+        title = ", ".join(section.runs) if len(sections) > 1 else ""
+        yield title, comparison(lines, pivot), captions(section, lines)
+
+
+def cells_table(section: Section) -> Grid:
+    """Each cell, with the columns that any of them fills."""
+    filled = [c for c in COLUMNS if any(row[c] not in (None, "") for row in section.rows)]
+    return Grid(filled, [[_text(row[c]) for c in filled] for row in section.rows], len(filled))
+
+
+def as_markdown(sections: list[Section], pivot: str | None = None) -> str:
+    """The comparison first, and then the columns that say how each cell ran."""
     lines = ["# Results", ""]
-    lines += [_escape(setting(rows)), THROUGHPUT_NOTE, ""] if rows else []
-    summaries = summarise(rows)
-    names = telling_figures(summaries)
-    lines += _table(
-        ["model", "format", *names, "status"],
-        [[row["model"], row["format"], *figures(row, names), row["status"]] for row in summaries],
-    )
-    details = [column for column in COLUMNS if column == "top1" or column not in names]
-    lines += [
-        "",
-        "## Cells",
-        "",
-        *_table(details, [[_rounded(row[c]) for c in details] for row in rows]),
-    ]
-    return "\n".join(lines) + "\n"
+    for section, (title, grid, notes) in zip(sections, tables(sections, pivot), strict=True):
+        lines += [f"## {_markdown(title)}", ""] if title else []
+        lines += [*_markdown_table(grid), "", *map(_markdown, notes), ""]
+        lines += ["### Cells", "", *_markdown_table(cells_table(section)), ""]
+    return "\n".join(lines)
 
 
-def _table(headings: list[str], rows: list[list[Any]]) -> list[str]:
-    rule = ["---:" if heading in FIGURES else "---" for heading in headings]
-    body = [["" if value is None else _escape(str(value)) for value in row] for row in rows]
-    return [f"| {' | '.join(line)} |" for line in (headings, rule, *body)]
+def as_latex(sections: list[Section], pivot: str | None = None) -> str:
+    """A whole document, which needs only LaTeX's own packages."""
+    lines = [r"\documentclass{article}", r"\usepackage[landscape,margin=1cm]{geometry}"]
+    lines += [r"\usepackage{longtable}", r"\begin{document}", r"\small"]
+    for title, grid, notes in tables(sections, pivot):
+        rows = [" & ".join(map(_latex, row)) + r" \\" for row in (grid.headings, *grid.rows)]
+        columns = "l" * grid.labels + "r" * (len(grid.headings) - grid.labels)
+        lines += [rf"\section*{{{_latex(title)}}}"] if title else []
+        lines += [rf"\begin{{longtable}}{{{columns}}}", rows[0], r"\hline\endhead", *rows[1:]]
+        lines += [r"\end{longtable}", *map(_latex, notes), ""]
+    return "\n".join([*lines, r"\end{document}", ""])
 
 
-def _escape(text: str) -> str:
-    return _MARKDOWN_SYNTAX.sub(r"\\\g<0>", " ".join(text.split()))
+def _markdown_table(grid: Grid) -> list[str]:
+    rule = ["---" if i < grid.labels else "---:" for i in range(len(grid.headings))]
+    heading, *rows = (list(map(_markdown, row)) for row in (grid.headings, *grid.rows))
+    return [f"| {' | '.join(row)} |" for row in (heading, rule, *rows)]
+
+
+def _markdown(text: str) -> str:
+    if text.replace(".", "").isalnum():  # as most cells are
+        return text
+    return _MARKDOWN_SYNTAX.sub(r"\\\g<0>", printable(" ".join(text.split())))
+
+
+def _latex(text: str) -> str:
+    """A letter that LaTeX's usual fonts lack is spelled as its code point."""
+
+    def spell(letter: str) -> str:
+        base, *marks = unicodedata.normalize("NFD", letter)
+        if letter in _LATEX or letter.isascii():
+            return _LATEX.get(letter, letter)
+        if base.isascii() and base.isalpha() and len(marks) == 1 and marks[0] in _LATEX_ACCENTS:
+            return f"\\{_LATEX_ACCENTS[marks[0]]}{{{base}}}"
+        return f"U+{ord(letter):04X}"
+
+    return "".join(map(spell, unicodedata.normalize("NFC", printable(text))))
+
+
+def _text(value: Any) -> str:
+    return "" if value is None else str(_rounded(value))
 
 
 def _rounded(value: Any) -> Any:
-    return round(value, 4) if isinstance(value, float) else value
+    """To four places, or else four digits, which a small p-value needs."""
+    if not isinstance(value, float):
+        return value
+    return round(value, 4) if abs(value) >= 0.1 else float(f"{value:.4g}")
 
 
 def _csv_field(value: Any) -> Any:
+    if not isinstance(value, str):
+        return _rounded(value)
     # A spreadsheet would run text that starts like a formula.
-    formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{value}" if formula else _rounded(value)
+    return f"'{value}" if value.startswith(("=", "+", "-", "@", "\t", "\r")) else value

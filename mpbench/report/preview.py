@@ -6,8 +6,8 @@ from rich.console import Console
 
 from mpbench.report.progress import ProgressDisplay
 from mpbench.report.terminal import new_table, plain, say
+from mpbench.suite.plan import Run
 from mpbench.suite.preview import layers_of, plan_cells
-from mpbench.suite.runner import Run
 
 
 def print_layers(console: Console, run: Run) -> None:

@@ -21,7 +21,9 @@ from mpbench.train.loop import Advance
 class ProgressDisplay(Progress):
     """Bars on a terminal, and a line for each finished cell everywhere."""
 
-    def __init__(self, console: Console, cells: int, with_seeds: bool = False) -> None:
+    def __init__(
+        self, console: Console, cells: int | None = None, with_seeds: bool = False
+    ) -> None:
         name = Column(no_wrap=True, overflow="ellipsis", max_width=max(console.width - 36, 10))
         super().__init__(
             TextColumn("{task.description}", markup=False, table_column=name),
@@ -34,9 +36,9 @@ class ProgressDisplay(Progress):
             speed_estimate_period=3600,
             disable=not console.is_terminal,
         )
-        self.computed = self.reused = 0
+        self.computed = self.reused = self.failed = 0
         self._with_seeds = with_seeds
-        self._cells = self.add_task("cells", total=cells)
+        self._cells = self.add_task("cells", total=cells, visible=bool(cells))
 
     def say(self, text: str) -> None:
         say(self.console, text)
@@ -55,6 +57,7 @@ class ProgressDisplay(Progress):
             self.update(self._cells, total=(self.tasks[0].total or 0) - 1)
             return
         self.computed += 1
+        self.failed += record.status == "failed"
         self.advance(self._cells)
         top1 = record.measured.get("top1") if record.status == "ok" else None
         outcome = record.status if top1 is None else f"top-1 {top1:.2f}%"

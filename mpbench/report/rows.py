@@ -1,9 +1,13 @@
-"""The results table, rebuilt from a run's records."""
+"""The results table, rebuilt from the records of one run or of several."""
 
-from statistics import fmean, stdev
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from mpbench.suite.records import Record, Store
+from mpbench.analysis.statistics import mcnemar_p, wilson_interval
+from mpbench.suite.entries import BASELINE
+from mpbench.suite.records import Cell, Record, Store, unpacked
 
 Row = dict[str, Any]
 
@@ -13,88 +17,87 @@ COLUMNS = (
     *("status", "error"),
     *("top1", "top5", "top1_diff", "agreement", "nonfinite"),
     *("samples", "batch_size", "device", "threads", "samples_per_sec", "slowdown"),
-    *("mac_coverage", "top1_tied", "fold_bn", "opt_spec", "eval_spec"),
-    *("weight_bytes", "calibration", "fallbacks", "data_dtype"),
+    *("top1_low", "top1_high", "p_value", "top1_tied", "mac_coverage"),
+    *("fold_bn", "opt_spec", "eval_spec", "calibration", "fallbacks", "data_dtype"),
+    *("operand_bits", "sum_bits", "weight_bytes", "shared_device", "notes", "sample_id"),
 )
-THROUGHPUT_NOTE = "Throughput is the simulation's, not that of hardware built for the format."
-
-# The columns that people compare: heading, then format.
-FIGURES = {
-    "top1": ("top-1", ".2f"),
-    "top1_sd": ("sd", ".2f"),
-    "top1_tied": ("tied", ".2f"),
-    "top1_diff": ("vs fp32", "+.2f"),
-    "top5": ("top-5", ".1f"),
-    "agreement": ("agree", ".1f"),
-    "nonfinite": ("inf/NaN", ".1f"),
-    "samples_per_sec": ("samples/s", ",.1f"),
-    "slowdown": ("slowdown", ".1f"),
-}
 
 
-def read_rows(store: Store) -> list[Row]:
-    """A row for each cell of the suite as it last ran, except those that it never reached."""
-    cells = store.read_cells()
-    records = {cell.key: store.read_record(cell.key) for cell in cells}
-    rows = []
-    for cell in cells:
-        if record := records[cell.key]:
-            found = (
-                cell.columns | {"status": record.status, "error": record.error} | record.measured
-            )
-            found |= _comparison(record, records.get(cell.baseline_key))
-            rows.append({column: found.get(column) for column in COLUMNS})
-    return rows
+@dataclass(frozen=True)
+class Section:
+    """Rows that were measured on the same samples, and so can stand in one comparison."""
+
+    runs: list[str]
+    rows: list[Row]  # with COLUMNS, "epochs", and "own_backward" if one was set
+    missing: int = 0  # cells of its suites that have no whole record
 
 
-def summarise(rows: list[Row]) -> list[Row]:
-    """A row for each model and format: the mean over the seeds that ended, and top-1's spread."""
-    groups: dict[tuple[str, str], list[Row]] = {}
-    for row in rows:
-        groups.setdefault((row["model"], row["format"]), []).append(row)
-    summaries = []
-    for group in groups.values():
-        values = {n: [row[n] for row in group if row.get(n) is not None] for n in FIGURES}
-        summary = group[0] | {name: fmean(own) if own else None for name, own in values.items()}
-        summary["top1_sd"] = stdev(values["top1"]) if len(values["top1"]) > 1 else None
-        if troubled := [row for row in group if row["status"] != "ok"]:
-            share = f" in {len(troubled)} of {len(group)} seeds" * (len(group) > 1)
-            summary |= {"status": troubled[0]["status"] + share, "error": troubled[0]["error"]}
-        summaries.append(summary)
-    return summaries
+@dataclass(frozen=True)
+class _Found:
+    run: str
+    cell: Cell
+    record: Record
 
 
-def telling_figures(summaries: list[Row]) -> list[str]:
-    """The names of FIGURES, without those that would say nothing here."""
-    optional = {
-        "top1_sd": any(row["top1_sd"] is not None for row in summaries),
-        "top1_tied": any(row["operands"].startswith("wage") for row in summaries),
-    }
-    return [name for name in FIGURES if optional.get(name, True)]
+def read_sections(stores: Sequence[Store], suite: str = "*") -> list[Section]:
+    """A row for each cell of each suite as it last ran, except those that it never reached."""
+    suites: dict[str, list[_Found]] = {}  # shards meet here, even those in different folders
+    for store in stores:
+        for cell in store.read_cells(suite):
+            if record := store.read_record(cell.key):
+                suites.setdefault(cell.suite, []).append(_Found(str(store.folder), cell, record))
+    alike: dict[tuple[str, ...], list[tuple[_Found, Row]]] = {}
+    for found in suites.values():
+        found.sort(key=lambda one: one.cell.slot)
+        baselines = {_pairing(f): f.record for f in found if f.cell.columns["format"] == BASELINE}
+        pairs = [(one, _row(one, baselines.get(_pairing(one)))) for one in found]
+        # With a limit, each seed of a suite has a sample of its own.
+        by_seed = {row["seed"]: row["sample_id"] for _, row in pairs}
+        for one, row in pairs:
+            own = by_seed[row["seed"]] == row["sample_id"]
+            samples = sorted(set(by_seed.values())) if own else [row["sample_id"]]
+            alike.setdefault((row["mode"], *samples), []).append((one, row))
+    return list(map(_section, alike.values()))
 
 
-def figures(row: Row, names: list[str]) -> list[str]:
-    return ["" if row[name] is None else format(row[name], FIGURES[name][1]) for name in names]
+def _pairing(found: _Found) -> tuple[Any, ...]:
+    columns, identity = found.cell.columns, found.record.identity
+    return columns["model"], columns["seed"], identity["weights"], identity["data"]
 
 
-def setting(rows: list[Row]) -> str:
-    """What a table of these rows measured."""
-    row, seeds = max(rows, key=lambda row: row["samples"] or 0), {row["seed"] for row in rows}
-    verb = "Trained in each format, then evaluated" if row["mode"] == "train" else "Evaluated"
-    size = f"{row['samples']:,} samples of " if row["samples"] else ""
-    means = f" Means of {len(seeds)} seeds; sd is top-1's sample standard deviation."
-    return f"{verb} on {size}{row['dataset']}; accuracy in percent.{means * (len(seeds) > 1)}"
+def _section(pairs: list[tuple[_Found, Row]]) -> Section:
+    """A cell that two runs share is one row. Two that only look alike get their runs' names."""
+    unique = {(*_label(row), one.cell.key): (one, row) for one, row in pairs}.values()
+    alike = Counter(_label(row) for _, row in unique)
+    unclear = {label[:2] for label, count in alike.items() if count > 1}
+    for one, row in unique:
+        row["format"] += f" ({one.run})" * (_label(row)[:2] in unclear)
+    models = {model: i for i, model in enumerate(dict.fromkeys(row["model"] for _, row in unique))}
+    rows = sorted((row for _, row in unique), key=lambda row: models[row["model"]])
+    sizes = {one.cell.suite: one.cell.suite_size for one, _ in pairs}
+    missing = sum(sizes.values()) - len({(one.cell.suite, one.cell.slot) for one, _ in pairs})
+    return Section(list(dict.fromkeys(one.run for one, _ in pairs)), rows, missing)
 
 
-def _comparison(record: Record, baseline: Record | None) -> Row:
-    if baseline is None or "failed" in (record.status, baseline.status):
-        return {}
-    speed, baseline_speed = (one.measured["samples_per_sec"] for one in (record, baseline))
-    found = {"slowdown": baseline_speed / speed if speed and baseline_speed else None}
-    if record.predictions:  # synthetic data has none
-        agreeing = sum(
-            a == b for a, b in zip(record.predictions, baseline.predictions, strict=True)
-        )
-        found["top1_diff"] = record.measured["top1"] - baseline.measured["top1"]
-        found["agreement"] = 100 * agreeing / len(record.predictions)
-    return found
+def _label(row: Row) -> tuple[str, str, int]:
+    return row["model"], row["format"], row["seed"]
+
+
+def _row(found: _Found, baseline: Record | None) -> Row:
+    record = found.record
+    own = found.cell.columns | {"status": record.status, "error": record.error} | record.measured
+    labels, predictions = unpacked(record.labels), unpacked(record.predictions)
+    right = predictions == labels
+    if len(right):
+        own["top1_low"], own["top1_high"] = wilson_interval(int(right.sum()), len(right))
+    if baseline and "failed" not in (record.status, baseline.status):
+        speed, baseline_speed = (one.measured["samples_per_sec"] for one in (record, baseline))
+        own["slowdown"] = baseline_speed / speed if speed and baseline_speed else None
+        if len(right):
+            theirs = unpacked(baseline.predictions)
+            was_right = theirs == labels
+            own["top1_diff"] = record.measured["top1"] - baseline.measured["top1"]
+            own["agreement"] = 100 * int((predictions == theirs).sum()) / len(theirs)
+            gained, lost = int((right > was_right).sum()), int((right < was_right).sum())
+            own["p_value"] = None if record is baseline else mcnemar_p(gained, lost)
+    return {column: own.get(column) for column in (*COLUMNS, "epochs", "own_backward")}

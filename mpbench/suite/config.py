@@ -95,6 +95,10 @@ def _check_together(config: Config) -> None:
         raise InputError("--use-ema needs --checkpoint")
     if (config.warmup_epochs or 0) > config.epochs:
         raise InputError(f"--warmup-epochs is more than the run's {config.epochs} epochs")
+    if config.launcher == "slurm" and config.shard:
+        raise InputError("--launcher slurm makes its own shards, so it takes no --shard")
+    if config.launcher != "slurm" and (config.partition or config.gpus):
+        raise InputError("--partition and --gpus need --launcher slurm")
     if config.mean_image and config.data_dtype != "int8":
         raise InputError("--mean-image needs --data-dtype int8")
     if config.pretrained and config.checkpoint:

@@ -93,17 +93,21 @@ class Entry:
 
     def columns(self) -> dict[str, Any]:
         rules = self.layer | ({"(the rest)": settings_text(self.formats)} if self.formats else {})
-        found = {
+        found: dict[str, Any] = {
             "format": self.label,
             **parse_spec(self.spec).spelled_out(),
             "backward": str(parse_spec(self.backward or self.spec)),
             "rules": "; ".join(f"{pattern}={text}" for pattern, text in rules.items()),
             "ops": "" if self.is_baseline else ",".join(["products", *self.ops]),
+            "own_backward": self.backward,
             "fold_bn": self.fold_bn,
             "opt_spec": self.opt_spec,
             "eval_spec": self.eval_spec,
         }
         own = self.wage or self.native
+        operands, total = parse_spec(self.spec).bits
+        operands = self.wage.weights if self.wage else 16 if self.native else operands
+        found |= {"operand_bits": operands, "sum_bits": total}
         return found | dict.fromkeys(("operands", "backward") if own else (), str(own))
 
 

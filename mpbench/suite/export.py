@@ -7,8 +7,9 @@ import torch
 from mpbench.deploy.exports import Origin, export
 from mpbench.errors import InputError
 from mpbench.kernels.layer import strict_float32
-from mpbench.suite.cells import Display, simulated
-from mpbench.suite.runner import Run
+from mpbench.suite.cells import served, simulated
+from mpbench.suite.group import Display
+from mpbench.suite.plan import Run
 
 
 def export_run(run: Run, path: Path, display: Display) -> None:
@@ -24,8 +25,8 @@ def export_run(run: Run, path: Path, display: Display) -> None:
         )
     (group,), (subject,) = run.groups(display), run.subjects
     with strict_float32(run.device):
-        network, _ = group.network()
+        network = group.network
         torch.manual_seed(group.seed)
-        model = group.served(simulated(subject, network, entries[-1]), entries[-1])
+        model = served(group, simulated(subject, network, entries[-1]), entries[-1])
         origin = Origin(str(subject.model), group.class_names(), subject.preprocessing)
         export(model, path, subject.example(2).to(run.device), origin=origin)

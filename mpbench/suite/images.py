@@ -16,14 +16,16 @@ class Images:
         self, data: Data, subject: Subject, seed: int, earlier: "Images | None" = None
     ) -> None:
         """What the `earlier` seed decoded is kept, where its samples are the same."""
-        self.data, self._subject, self._seed = data, subject, seed
+        self.data, self._seed = data, seed
+        self._subject: Subject = subject
+        earlier = earlier if earlier and earlier._subject is subject else None
         self.evaluated = data.test.sample(subject.config.limit, seed)
         self.test: Inputs = (
             earlier.test
             if earlier and earlier.evaluated is self.evaluated
-            else self._inputs(self.evaluated)
+            else self.inputs(self.evaluated)
         )
-        self._train: Any = earlier._train if earlier else data.train and self._inputs(data.train)
+        self._train: Any = earlier._train if earlier else data.train and self.inputs(data.train)
 
     @property
     def train(self) -> Inputs:
@@ -32,7 +34,7 @@ class Images:
     @cached_property
     def spare(self) -> Inputs:
         """The samples that scales and the mean image come from."""
-        return self._inputs(self._spare[0])
+        return self.inputs(self._spare[0])
 
     @property
     def spare_source(self) -> str:
@@ -60,5 +62,5 @@ class Images:
     def _mean_image(self) -> Tensor | None:
         return mean_image(self.spare) if self._subject.config.mean_image else None
 
-    def _inputs(self, split: Split) -> Inputs:
+    def inputs(self, split: Split) -> Inputs:
         return Inputs(split, self._subject.preprocessing, self._subject.outputs)

@@ -1,5 +1,6 @@
 """The keys of a suite, which are the flags of `mpbench run` too. Nothing here imports torch."""
 
+import re
 from typing import Annotated, Any, Literal
 
 import yaml
@@ -15,6 +16,7 @@ from mpbench.formats.settings import (
 )
 
 MAX_SEEDS = 1000
+MAX_JOBS = 1000  # the longest array that Slurm takes by default
 MAX_SIDE = 8192
 _AUGMENTATIONS = ("crop", "flip")
 
@@ -69,6 +71,19 @@ def _loss_scale(value: Any) -> Any:
     except ValueError:
         pass
     raise ValueError("it should be 'dynamic', 'off', or a positive number for a static scale")
+
+
+def _shard(text: str) -> str:
+    match = re.fullmatch(r"([0-9]{1,6})/([0-9]{1,6})", text.strip())
+    if not match or int(match[1]) >= int(match[2]):
+        raise ValueError("it should be I/N with I from 0 to N - 1, as in 0/4")
+    return f"{int(match[1])}/{int(match[2])}"
+
+
+def _partition(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.,-]*", name):
+        raise ValueError("a partition's name has only letters, digits and . _ -")
+    return name
 
 
 def _key(metavar: str, text: str) -> Any:
@@ -158,7 +173,6 @@ class _Subjects(_Keys):
         Count | None, _key("N", "Evaluate a seeded sample spread over the classes.")
     ] = None
     batch_size: Annotated[Count, _key("N", "Samples in a batch.")] = 64
-    device: Annotated[Text, _key("D", "cpu, cuda or cuda:N; auto takes a GPU if it can.")] = "auto"
     seed: Annotated[
         list[Seed],
         _Some,
@@ -230,18 +244,49 @@ class _Training(_Keys):
     tensorboard: Annotated[bool, _key("", "Log training under DIR/tensorboard.")] = False
 
 
-class Config(_Training, _Inputs, _Arithmetic, _Subjects):
+class _Launch(_Keys):
+    """How the cells are spread over processes."""
+
+    device: Annotated[
+        list[str], _Some, _key("D,E", "cpu, cuda, cuda:N or all; auto takes a GPU if it can.")
+    ] = ["auto"]
+    jobs: Annotated[
+        Annotated[int, Field(gt=0, le=MAX_JOBS)] | None,
+        _key("N", "Worker processes, one a device by default; or the tasks of a Slurm array."),
+    ] = None
+    threads: Annotated[
+        Annotated[int, Field(gt=0, le=4096)] | None, _key("N", "CPU threads for each cell.")
+    ] = None
+    timeout: Annotated[Positive | None, _key("SECONDS", "Fail a cell that takes longer.")] = None
+    shard: Annotated[
+        Annotated[str, AfterValidator(_shard)] | None, _key("I/N", "Run one of N shares, from 0.")
+    ] = None
+    launcher: Annotated[
+        Literal["local", "slurm"], _Lower, _key("local|slurm", "Where the cells run.")
+    ] = "local"
+    partition: Annotated[
+        Annotated[str, AfterValidator(_partition)] | None, _key("NAME", "Slurm's partition.")
+    ] = None
+    time: Annotated[
+        Count, _key("MINUTES", "Slurm's limit for a task, which is then queued again.")
+    ] = 240
+    gpus: Annotated[Annotated[int, Field(ge=0, le=64)], _key("N", "GPUs for a Slurm task.")] = 0
+
+
+class Config(_Launch, _Training, _Inputs, _Arithmetic, _Subjects):
     recipes: dict[Annotated[str, _Lower], Recipe] = {}
     overrides: dict[str, dict[str, Any]] = {}  # by a pattern of model names
 
-    def as_yaml(self) -> str:
-        """A suite file that repeats the run."""
-        settings = self.model_dump(mode="json", exclude_none=True, exclude={"out", "recipes"})
+    def as_yaml(self, **changes: Any) -> str:
+        """A suite file that repeats the run, whole."""
+        settings = self.model_dump(mode="json", exclude={"out", "recipes", "shard"})
         recipes = {name: one.model_dump(exclude_unset=True) for name, one in self.recipes.items()}
-        kept = {k: v for k, v in (settings | {"recipes": recipes}).items() if v not in ([], {})}
+        settings |= {"recipes": recipes} | changes
+        kept = {key: value for key, value in settings.items() if value not in ([], {}, None)}
         return yaml.safe_dump(kept, sort_keys=False, allow_unicode=True)
 
 
+LAUNCH_KEYS = tuple(_Launch.model_fields)
 # These are one for the whole suite, so no override may set them.
-SHARED_KEYS = ("models", "data", "class_map", "mode", "limit", "device", "seed", "out")
+SHARED_KEYS = ("models", "data", "class_map", "mode", "limit", "seed", "out", *LAUNCH_KEYS)
 FILE_KEYS = ("recipes", "overrides")  # which have no flags

@@ -2,6 +2,7 @@
 
 import platform
 import re
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,29 @@ import torchvision
 import mpbench
 from mpbench.errors import InputError, nearest
 from mpbench.kernels import nvrtc
+from mpbench.kernels.cache import check_kernel_dir
 from mpbench.kernels.compiler import host_compiler
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Where one process computes its cells."""
+
+    device: torch.device
+    threads: int
+    hardware: str  # of all the run's devices, so that a cell's key is the same on each
+    shared: bool = False  # with other workers
+
+
+def choose_seats(names: list[str], jobs: int | None, threads: int | None) -> list[Seat]:
+    """One a worker. By default each device has one, and they divide the CPU's threads."""
+    every = available_devices()[1:] or ["cpu"]
+    listed = (one for name in names for one in (every if name.lower() == "all" else [name]))
+    devices = list(dict.fromkeys(map(choose_device, listed)))
+    count, hardware = jobs or len(devices), " and ".join(sorted(set(map(device_name, devices))))
+    each = threads or max(torch.get_num_threads() // count, 1)
+    taken = [devices[i % len(devices)] for i in range(count)]
+    return [Seat(device, each, hardware, taken.count(device) > 1) for device in taken]
 
 
 def available_devices() -> list[str]:
@@ -31,6 +54,7 @@ def choose_device(name: str) -> torch.device:
         raise InputError(f"there is no device {name!r}{nearest(chosen, devices)}")
     device = torch.device(chosen)
     toolchain(device)
+    check_kernel_dir()
     return device
 
 

@@ -13,10 +13,11 @@ from mpbench.quant.audit import Audit, audit
 from mpbench.quant.lookup import fallbacks
 from mpbench.quant.precision import BASELINE
 from mpbench.quant.reroute import ROUTE
-from mpbench.suite.cells import CellGroup, Display, simulated
+from mpbench.suite.cells import simulated
 from mpbench.suite.entries import Entry
+from mpbench.suite.group import CellGroup, Display
+from mpbench.suite.plan import Run
 from mpbench.suite.records import key_of
-from mpbench.suite.runner import Run
 from mpbench.suite.subjects import Subject
 from mpbench.train.loop import Throughput, logits_of
 

@@ -1,29 +1,48 @@
-"""A run's folder: one record a cell, and the list of the suite's cells as it last ran."""
+"""A run's folder: one record a cell, and for each shard of a suite the list of its cells."""
 
+import base64
+import fcntl
 import hashlib
 import json
-from dataclasses import asdict, dataclass, field
+import time
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from mpbench.errors import InputError
+import numpy as np
+from numpy.typing import NDArray
+
+from mpbench.errors import InputError, nearest
 from mpbench.files import check_version, write_text
 
 RECORD_VERSION = 1
-_INDEX = "cells.json"
 
 
 def key_of(identity: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:32]
 
 
+def packed(numbers: list[int]) -> str:
+    """Little-endian int32, through zlib and base64. As a JSON list they would be slow to read."""
+    return base64.b64encode(zlib.compress(np.array(numbers, "<i4").tobytes())).decode()
+
+
+def unpacked(text: str) -> NDArray[np.int32]:
+    return np.frombuffer(zlib.decompress(base64.b64decode(text)) if text else b"", "<i4")
+
+
 @dataclass(frozen=True)
 class Cell:
     """A row of the results. Two spellings of a spec are two cells that share a record."""
 
+    suite: str
+    suite_size: int
+    slot: int  # its place among the suite's cells
     columns: dict[str, Any]  # those that the config decides
     key: str
-    baseline_key: str
 
 
 @dataclass(frozen=True)
@@ -32,8 +51,8 @@ class Record:
     status: Literal["ok", "diverged", "failed"]
     error: str = ""
     measured: dict[str, Any] = field(default_factory=dict)
-    labels: list[int] = field(default_factory=list)
-    predictions: list[int] = field(default_factory=list)
+    labels: str = ""  # packed, as are the predictions
+    predictions: str = ""
 
 
 @dataclass(frozen=True)
@@ -41,34 +60,55 @@ class Store:
     folder: Path
 
     def write_record(self, record: Record) -> None:
-        _write(self._record_path(key_of(record.identity)), vars(record))
+        write_json(self._record_path(key_of(record.identity)), vars(record))
 
     def read_record(self, key: str) -> Record | None:
         """None if the record is missing or damaged."""
-        contents = _read(self._record_path(key))
+        contents = read_json(self._record_path(key))
         try:
             return Record(**contents) if contents else None
         except TypeError:
             return None
 
-    def write_cells(self, cells: list[Cell]) -> None:
-        _write(self.folder / _INDEX, {"cells": list(map(asdict, cells))})
+    def write_cells(self, suite: str, shard: tuple[int, int], cells: Iterable[Cell]) -> None:
+        path = self.folder / "cells" / "{}-of{}-{}.json".format(suite, *shard[::-1])
+        write_json(path, {"time": time.time(), "cells": list(map(vars, cells))})
 
-    def read_cells(self) -> list[Cell]:
-        index = _read(self.folder / _INDEX)
-        if not index:
-            raise InputError(f"{self.folder} is not the output folder of an `mpbench run`")
-        return [Cell(**cell) for cell in index["cells"]]
+    def read_cells(self, suite: str = "*") -> list[Cell]:
+        """Those of the suite that ran last, or of the one given, from all its shards."""
+        paths = (self.folder / "cells").glob(f"{suite}-of*.json")
+        lists = {path.name: contents for path in paths if (contents := read_json(path))}
+        if not lists:
+            near = (
+                self.folder.glob("*/cells"),
+                self.folder.parent.glob("*/cells"),
+                self.folder.parent.glob("cells"),
+            )
+            hint = nearest(str(self.folder), (str(path.parent) for paths in near for path in paths))
+            raise InputError(f"{self.folder} is not the output folder of an `mpbench run`{hint}")
+        last = max(lists, key=lambda name: lists[name]["time"]).rpartition("-")[0]
+        shards = (one for name, one in lists.items() if name.rpartition("-")[0] == last)
+        return sorted((Cell(**c) for one in shards for c in one["cells"]), key=lambda c: c.slot)
+
+    @contextmanager
+    def locked(self, key: str) -> Iterator[None]:
+        """Waits for any other process that is computing this. A lock dies with its process."""
+        path = self.folder / ".locks" / key
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield
 
     def _record_path(self, key: str) -> Path:
         return self.folder / "records" / f"{key}.json"
 
 
-def _write(path: Path, contents: dict[str, Any]) -> None:
+def write_json(path: Path, contents: dict[str, Any]) -> None:
     write_text(path, json.dumps({"version": RECORD_VERSION, **contents}) + "\n")
 
 
-def _read(path: Path) -> dict[str, Any] | None:
+def read_json(path: Path) -> dict[str, Any] | None:
+    """None if the file is missing or damaged."""
     try:
         contents = json.loads(path.read_bytes())
         version = int(contents.pop("version"))

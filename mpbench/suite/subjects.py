@@ -12,11 +12,12 @@ from torch import nn
 from mpbench.errors import InputError, first_line
 from mpbench.suite.entries import Entry, entries_of
 from mpbench.suite.keys import Config
+from mpbench.suite.records import key_of
 from mpbench.train.loop import logits_of
 from mpbench.zoo.data import Data
 from mpbench.zoo.inputs import Preprocessing, own_preprocessing
-from mpbench.zoo.models import FactoryModel, Model, synsets
-from mpbench.zoo.weights import State, Weights, misfit, read_weights
+from mpbench.zoo.models import FactoryModel, Model, source_digest, synsets
+from mpbench.zoo.weights import State, Weights, misfit, read_weights, weights_digest
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,25 @@ class Subject:
     @property
     def needs_training(self) -> bool:
         return self.weights in ("features", "fresh")
+
+    @property
+    def has_cheap_digest(self) -> bool:
+        built = isinstance(self.model, FactoryModel) or self.weights in ("pretrained", "features")
+        return not built or "digest" in vars(self)
+
+    @cached_property
+    def digest(self) -> str:
+        """Of the weights that no seed decides. A user's code has no version, so it counts too."""
+        if not isinstance(self.model, FactoryModel):
+            fetched = self.weights in ("pretrained", "features")
+            return weights_digest(self.create(0).state_dict() if fetched else self.state or {})
+        network = self.create(0)
+        with torch.no_grad():
+            answers = logits_of(network, self.example(2))
+        modules = {base.__module__ for m in network.modules() for base in type(m).__mro__}
+        # Rounded, so that the last bits, which differ from one machine to the next, do not count.
+        sources, answers = sorted(map(source_digest, modules)), answers.to(torch.bfloat16)
+        return key_of({"own": [weights_digest(network.state_dict()), answers.tolist(), sources]})
 
     def create(self, seed: int) -> nn.Module:
         """The model with its own weights; fresh ones come from `seed`."""
@@ -209,7 +229,7 @@ def _from_checkpoint(own: Subject, data: Data, weights: Weights) -> Subject:
             if choice is own:
                 _check_class_order(data)
             return replace(choice, weights="checkpoint", state=weights.state)
-    hint = f"; labels up to {own.classes - 1} mean {own.classes} outputs, unless --class-map says otherwise"
+    hint = f"; with no --class-map, labels up to {own.classes - 1} mean {own.classes} outputs"
     raise InputError(
         f"the checkpoint does not fit {own.label} on {data.name}: {cause}{hint * data.numbered}"
     )

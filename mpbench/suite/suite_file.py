@@ -1,5 +1,6 @@
 """Reads a suite's YAML file, with those that it includes."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,8 @@ def find_suite(name: str, folder: Path | None) -> Path:
     known = {path.stem: path for path in shipped("zoo_configs").glob("*.yaml")}
     if name in known:
         return known[name]
+    if re.match(r"e[0-9]+m[0-9]|(fp|bf|tf|u?int|mx)[0-9a-z]+(/|:|$)", name):
+        raise InputError(f"there is no suite or file {name!r}; --grid takes its specs with commas")
     neighbours = map(str, path.parent.glob("*.y*ml")) if path else ()
     raise InputError(f"there is no suite or file {name!r}{nearest(name, [*known, *neighbours])}")
 

@@ -204,7 +204,8 @@ def _check_optimizer(optimizer: torch.optim.Optimizer, model: nn.Module) -> None
     held = {weight for group in optimizer.param_groups for weight in group["params"]}
     if held.isdisjoint(model.parameters()):
         raise InputError(
-            "the optimizer has none of this model's weights; convert makes a copy, so make the optimizer after it"
+            "the optimizer has none of this model's weights; "
+            "convert makes a copy, so make the optimizer after it"
         )
     if isinstance(getattr(optimizer, "optimizer", optimizer), torch.optim.LBFGS):
         raise InputError("LBFGS runs the model itself, so it needs a loop of your own")

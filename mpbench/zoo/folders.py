@@ -11,6 +11,7 @@ from mpbench.zoo.data import TEST_NAMES, Data, Split
 from mpbench.zoo.labels import MAX_CLASSES, comparable, read_labels
 
 EXTENSIONS = (".jpg", ".jpeg", ".png", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp", ".gif")
+MAX_PIXELS = 80 * 10**6
 LABEL_SUFFIXES = (".csv", ".tsv")
 _SYSTEM_NAMES = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 
@@ -71,6 +72,8 @@ def open_image(path: Path, decode: bool = True) -> Image.Image:
     """The image in RGB, or just its header."""
     try:
         with Image.open(path) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise ValueError(f"it has over {MAX_PIXELS // 10**6} million pixels")
             if not decode:
                 return image
             if image.mode.startswith("I;16"):  # Pillow would clip these to 255

@@ -78,9 +78,9 @@ def misfit(model: nn.Module, state: State) -> str | None:
     return next((f"the model has no {name!r}" for name in state if name not in own), None)
 
 
-def weights_digest(model: nn.Module) -> str:
+def weights_digest(state: State) -> str:
     digest = hashlib.sha256()
-    for name, tensor in model.state_dict().items():
+    for name, tensor in sorted(state.items()):
         digest.update(f"{name} {tuple(tensor.shape)} {tensor.dtype}".encode())
         digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()

@@ -1,0 +1,20 @@
+"""What `explain` and `search` leave in an output folder, for reports to show."""
+
+from pathlib import Path
+from typing import Any
+
+from mpbench.suite.records import key_of, read_json, write_json
+
+Finding = dict[str, Any]  # with a "kind" and a "title"
+
+
+def save_finding(folder: Path, finding: Finding) -> Path:
+    """It replaces an earlier one with the same title."""
+    path = folder / "findings" / f"{finding['kind']}-{key_of({'': finding['title']})[:12]}.json"
+    write_json(path, finding)
+    return path
+
+
+def read_findings(folder: Path) -> list[Finding]:
+    found = filter(None, map(read_json, (folder / "findings").glob("*.json")))
+    return sorted(found, key=lambda finding: (finding["kind"], finding["title"]))

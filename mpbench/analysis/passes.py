@@ -1,0 +1,110 @@
+"""Runs a model on one batch, and keeps what chosen layers saw."""
+
+import math
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from mpbench.quant.reroute import Call, watching
+from mpbench.train.loop import logits_of
+
+
+@dataclass
+class Seen:
+    """Of a layer's first call. A layer that is never called has only its product."""
+
+    inputs: Any = None
+    output: Tensor | None = None
+    gradient: Tensor | None = None  # of the output, times the loss scale
+    call: Call | None = None
+
+
+@dataclass
+class Observed:
+    logits: Tensor
+    layers: dict[str, Seen]
+    gradients: dict[str, Tensor] = field(default_factory=dict)  # of the weights, with no scale
+
+    @property
+    def whole_gradient(self) -> Tensor:
+        return torch.cat([gradient.flatten() for gradient in self.gradients.values()])
+
+
+@dataclass(frozen=True)
+class Batch:
+    images: Any
+    labels: Tensor
+    device: torch.device
+    seed: int
+    loss_scale: float | None = None  # None for the forward pass alone
+
+    def run(
+        self, model: nn.Module, names: Iterable[str] = (), keep_inputs: bool = False
+    ) -> Observed:
+        layers = {name: Seen() for name in names}
+
+        def watch(call: Call) -> None:
+            if keep_inputs and call.name in layers and layers[call.name].call is None:
+                layers[call.name].call = Call(
+                    call.name, call.kind, call.function, copied(call.args), call.kwargs
+                )
+
+        torch.manual_seed(self.seed)
+        with ExitStack() as hooks, watching(watch), torch.set_grad_enabled(bool(self.loss_scale)):
+            for name, seen in layers.items():
+                layer = model.get_submodule(name)
+                hooks.enter_context(layer.register_forward_hook(partial(_after, seen)))
+                if keep_inputs:
+                    before = partial(_before, seen)
+                    hooks.enter_context(layer.register_forward_pre_hook(before, with_kwargs=True))
+            logits = logits_of(model, self.images.to(self.device))
+        found = Observed(logits.detach().cpu(), layers)
+        if self.loss_scale:
+            model.zero_grad()
+            loss = nn.functional.cross_entropy(logits, self.labels.to(self.device))
+            (loss * self.loss_scale).backward()
+            weights = ((key, w.grad) for key, w in model.named_parameters() if w.grad is not None)
+            found.gradients = {key: gradient / self.loss_scale for key, gradient in weights}
+        return found
+
+
+def copied(values: Any) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), values)
+
+
+def first_tensor(values: Any) -> Tensor | None:
+    return next((value for value in tree_leaves(values) if isinstance(value, Tensor)), None)
+
+
+def noise(found: Tensor, right: Tensor) -> float:
+    """The squared error as a share of the signal's power."""
+    error = float((found.double() - right).square().sum())
+    signal = float(right.double().square().sum())
+    return math.inf if not math.isfinite(error) else error / signal if signal else float(error > 0)
+
+
+def decibels(found: Tensor | None, right: Tensor | None) -> float | None:
+    """The signal-to-noise ratio, within ±200."""
+    if found is None or right is None:
+        return None
+    return -10 * math.log10(min(max(noise(found, right), 1e-20), 1e20))
+
+
+def _before(seen: Seen, layer: nn.Module, args: Any, kwargs: Any) -> None:
+    seen.inputs = seen.inputs or copied((args, kwargs))
+
+
+def _after(seen: Seen, layer: nn.Module, args: Any, output: Any) -> Any:
+    if seen.output is not None:
+        return output
+    seen.output = copied(first_tensor(output))
+    if isinstance(output, Tensor) and output.requires_grad:
+        output = output.clone()  # whose gradient comes before any rounding of the layer's
+        output.register_hook(lambda gradient: setattr(seen, "gradient", gradient.clone()))
+    return output

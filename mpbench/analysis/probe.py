@@ -1,0 +1,105 @@
+"""Tries one model in one arithmetic after another, as a run would compute it."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from mpbench.errors import InputError
+from mpbench.formats.settings import PRODUCT_KINDS
+from mpbench.quant.audit import Audit, audit
+from mpbench.quant.convert import settle
+from mpbench.quant.precision import BASELINE, Precision
+from mpbench.quant.reroute import ROUTE
+from mpbench.suite.cells import served, simulated
+from mpbench.suite.entries import Entry
+from mpbench.suite.group import CellGroup
+from mpbench.train.evaluate import score
+from mpbench.train.loop import logits_of
+from mpbench.zoo.batches import InOrder
+from mpbench.zoo.inputs import Inputs
+
+LARGEST_DIVERGENCE = 50.0  # that of a sample whose logits are not finite
+
+Routes = dict[str, Mapping[str, Precision]]
+
+
+class Probe:
+    def __init__(self, group: CellGroup) -> None:
+        if group.images.data.synthetic:
+            raise InputError("synthetic data has no accuracy to explain or to keep")
+        for entry in group.subject.entries:
+            if entry.wage or entry.native:
+                raise InputError(
+                    f"{entry.label} has no spec for each layer, so it cannot be studied"
+                )
+        self.group = group
+
+    def model(self, entry: Entry) -> nn.Module:
+        group = self.group
+        torch.manual_seed(group.seed)
+        model = simulated(group.subject, group.network, entry)
+        settle(model, [self._example])
+        return model.train() if group.training else served(group, model.eval(), entry)
+
+    def counted(self, model: nn.Module) -> Audit:
+        was_training, found = model.training, audit(model.eval(), self._example)
+        model.train(was_training)
+        if found.escapes:
+            raise InputError(f"products escaped the simulation: {found.escapes[0]}")
+        return found
+
+    def batches(self, inputs: Inputs, batch_size: int | None = None) -> InOrder:
+        size = batch_size or self.group.schedule.batch_size
+        return InOrder(inputs, size, self.group.coding(Entry("fp32")))
+
+    @torch.no_grad()
+    def logits(self, model: nn.Module, inputs: Inputs) -> Tensor:
+        torch.manual_seed(self.group.seed)
+        images = (codes.to(self.group.device) for codes, _ in self.batches(inputs))
+        return torch.cat([logits_of(model, batch).cpu() for batch in images])
+
+    @cached_property
+    def _example(self) -> Tensor:
+        return self.group.subject.example().to(self.group.device)
+
+
+def routes_of(model: nn.Module) -> Routes:
+    return {name: getattr(module, ROUTE).precisions for name, module in model.named_modules()}
+
+
+def product_precision(routes: Routes, counted: Audit, name: str) -> Precision:
+    kinds = (kind for kind in counted.layers[name].kinds if kind in PRODUCT_KINDS)
+    return routes[name].get(next(kinds, ""), BASELINE)
+
+
+def bit_widths(precision: Precision) -> tuple[float, int]:
+    """Of an operand, as the mean of the input's and the weight's, and of the running sum."""
+    return (
+        precision.format("input").bits + precision.format("weight").bits
+    ) / 2, precision.forward.bits[1]
+
+
+def hits(logits: Tensor, labels: Tensor) -> Tensor:
+    return score(logits, labels)[0] == labels
+
+
+def percent(flags: Tensor) -> float:
+    return 100 * int(flags.sum()) / max(flags.numel(), 1)
+
+
+def divergence(logits: Tensor, reference: Tensor) -> float:
+    """The mean Kullback-Leibler divergence from the reference's predictions, in nats."""
+    theirs, ours = reference.double().log_softmax(1), logits.double().log_softmax(1)
+    each = (
+        (theirs.exp() * (theirs - ours)).sum(1).where(logits.isfinite().all(1), LARGEST_DIVERGENCE)
+    )
+    return float(each.clamp(0, LARGEST_DIVERGENCE).mean())
+
+
+def pattern_for(name: str) -> str:
+    """A rule's pattern that matches this layer's name and no other."""
+    escaped = "".join(f"[{letter}]" if letter in "*?[" else letter for letter in name)
+    escaped = escaped.replace("&", "?").replace("=", "?").replace(":", "?")
+    return f"[{name[0]}]{name[1:]}" if name in ("first", "last") else escaped

@@ -1,0 +1,140 @@
+"""What people compare: a line for each model and format, as text that any output can show."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import fmean, stdev
+from textwrap import shorten
+
+from mpbench.analysis.statistics import SIGNIFICANCE
+from mpbench.report.rows import Row, Section
+
+# By column: its heading, and how its numbers look.
+FIGURES = {
+    "top1": ("top-1", ".2f"),
+    "top1_margin": ("95% ±", ".1f"),
+    "top1_sd": ("sd", ".2f"),
+    "top1_tied": ("tied", ".2f"),
+    "top1_diff": ("vs fp32", "+.2f"),
+    "top5": ("top-5", ".1f"),
+    "agreement": ("agree", ".1f"),
+    "nonfinite": ("inf/NaN", ".1f"),
+    "samples_per_sec": ("samples/s", ",.1f"),
+    "slowdown": ("slowdown", ".1f"),
+    "weight_bytes": ("bytes", ",.0f"),
+}
+_NOISE, _SHARED = "~", "*"
+# The others are always shown.
+_TELLS: dict[str, Callable[[Row], object]] = {
+    "top1_sd": lambda line: line["top1_sd"] is not None,
+    "top1_tied": lambda line: line["operands"].startswith("wage"),
+    "nonfinite": lambda line: line["nonfinite"],
+    "weight_bytes": lambda line: False,
+}
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A table of plain text. Its first `labels` columns are names, and the others numbers."""
+
+    headings: list[str]
+    rows: list[list[str]]
+    labels: int
+
+
+def summarise(rows: list[Row]) -> list[Row]:
+    """The mean over the seeds that ended, and top-1's spread."""
+    groups: dict[tuple[str, str], list[Row]] = {}
+    for row in rows:
+        groups.setdefault((row["model"], row["format"]), []).append(row)
+    return list(map(_line, groups.values()))
+
+
+def _line(group: list[Row]) -> Row:
+    values = {name: [row[name] for row in group if row.get(name) is not None] for name in FIGURES}
+    values["top1_margin"] = [(r["top1_high"] - r["top1_low"]) / 2 for r in group if r["top1_high"]]
+    line = group[0] | {name: fmean(own) if own else None for name, own in values.items()}
+    line["top1_sd"] = stdev(values["top1"]) if len(values["top1"]) > 1 else None
+    tested = [row for row in group if row["p_value"] is not None]
+    # Over several seeds, a gap is real only if each of them finds it, and with the same sign.
+    signs = {
+        row["p_value"] < SIGNIFICANCE and (1 if row["top1_diff"] > 0 else -1) for row in tested
+    }
+    line["within_noise"] = bool(tested) and signs not in ({1}, {-1})
+    line["shared_device"] = any(row["shared_device"] for row in group)
+    line["samples"] = max(row["samples"] or 0 for row in group)
+    line["notes"] = next((row["notes"] for row in group if row["notes"]), "")
+    if troubled := [row for row in group if row["status"] != "ok"]:
+        share = f" in {len(troubled)} of {len(group)} seeds" * (len(group) > 1)
+        line |= {"status": troubled[0]["status"] + share, "error": troubled[0]["error"]}
+    return line
+
+
+def figure(line: Row, name: str) -> str:
+    if line[name] is None:
+        return "failed" if name == "top1" and not line["samples"] else ""
+    noise = _NOISE * (name == "top1_diff" and line["within_noise"])
+    return (
+        noise
+        + _SHARED * (name == "samples_per_sec" and line["shared_device"])
+        + format(line[name], FIGURES[name][1])
+    )
+
+
+def telling_figures(lines: list[Row]) -> list[str]:
+    return [name for name in FIGURES if name not in _TELLS or any(map(_TELLS[name], lines))]
+
+
+def comparison(lines: list[Row], pivot: str | None = None) -> Grid:
+    """Every figure of each line; or, with `pivot`, one figure for each format and model."""
+    if pivot is None:
+        names = telling_figures(lines)
+        rows = [
+            [x["model"], x["format"], x["status"], *(figure(x, n) for n in names)] for x in lines
+        ]
+        return Grid(["model", "format", "status", *(FIGURES[name][0] for name in names)], rows, 3)
+    cells = {(line["format"], line["model"]): figure(line, pivot) for line in lines}
+    formats, models = (list(dict.fromkeys(key[i] for key in cells)) for i in (0, 1))
+    rows = [[name, *(cells.get((name, model), "") for model in models)] for name in formats]
+    return Grid([FIGURES[pivot][0], *models], rows, 1)
+
+
+def captions(section: Section, lines: list[Row]) -> list[str]:
+    """What a table of these rows measured, and what its marks mean."""
+    rows = section.rows
+    row, seeds = max(rows, key=lambda row: row["samples"] or 0), len({row["seed"] for row in rows})
+    verb = "Trained in each format, then evaluated" if row["mode"] == "train" else "Evaluated"
+    size = f"{row['samples']:,} samples of " if row["samples"] else ""
+    notes = {
+        f"{verb} on {size}{row['dataset']}; accuracy in percent.": True,
+        f"{section.missing} more cell(s) of the suite have no record yet.": section.missing,
+        **dict.fromkeys(_settings(lines), True),
+        f"Means of {seeds} seeds; sd is top-1's standard deviation over them.": seeds > 1,
+        f"{_NOISE} marks a gap within noise, by a paired test on the same samples.": any(
+            line["within_noise"] for line in lines
+        ),
+        f"{_SHARED} marks throughput that was measured while workers shared a device.": any(
+            line["shared_device"] for line in lines
+        ),
+        "Throughput is the simulation's, not that of hardware built for the format.": True,
+    }
+    return [note for note, holds in notes.items() if holds]
+
+
+def _settings(lines: list[Row]) -> list[str]:
+    """What a format's name does not say of its arithmetic."""
+    named: dict[str, dict[str, None]] = {}
+    for line in lines:
+        own_backward = line["mode"] == "train" and line["own_backward"]
+        parts = {
+            "rules": line["rules"],
+            "operators": line["ops"].partition(",")[2],
+            "backward": own_backward,
+            "optimizer": line["opt_spec"],
+            "evaluated in": line["eval_spec"],
+            "batch normalisation": "folded" * line["fold_bn"],
+        }
+        if text := "; ".join(f"{name} {value}" for name, value in parts.items() if value):
+            named.setdefault(text, {})[line["format"]] = None
+    return [
+        f"{shorten(', '.join(names), 60)}: {shorten(text, 200)}." for text, names in named.items()
+    ]

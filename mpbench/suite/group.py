@@ -1,0 +1,247 @@
+"""The cells of one model and seed, which share their weights and decoded images."""
+
+import hashlib
+import re
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass, fields, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from mpbench.errors import DamagedFileError, InputError, first_line
+from mpbench.formats import ARITHMETIC_VERSION
+from mpbench.formats.settings import parse_optimizer_formats
+from mpbench.optim import OptimMP
+from mpbench.optim.scaling import INITIAL_SCALE
+from mpbench.optim.wage import WageSGD, squared_error
+from mpbench.suite.entries import Entry
+from mpbench.suite.images import Images
+from mpbench.suite.machine import Seat
+from mpbench.suite.records import Store, key_of
+from mpbench.suite.subjects import Subject
+from mpbench.train.checkpoint import read_checkpoint
+from mpbench.train.loop import Advance
+from mpbench.train.schedule import Schedule
+from mpbench.train.utils import History, trainer
+from mpbench.zoo.batches import Coding, InOrder, Shuffled
+from mpbench.zoo.weights import Weights, read_weights, save_weights, weights_digest
+
+_FLOAT32 = Entry("float32")
+
+
+class Display(Protocol):
+    def say(self, text: str) -> None: ...
+
+    def working(self, what: str, samples: int) -> AbstractContextManager[Advance]: ...
+
+
+@dataclass
+class CellGroup:
+    subject: Subject
+    seed: int
+    images: Images
+    seat: Seat
+    store: Store
+    display: Display
+
+    @property
+    def device(self) -> torch.device:
+        return self.seat.device
+
+    @property
+    def training(self) -> bool:
+        return self.subject.config.mode == "train"
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        config = self.subject.config
+        usual = 0.001 if config.opt.startswith("adam") else 0.05
+        lr = config.lr or (usual if self.subject.weights in ("fresh", "untrained") else usual / 10)
+        return replace(Schedule(*(getattr(config, f.name) for f in fields(Schedule))), lr=lr)
+
+    def columns(self, entry: Entry) -> dict[str, Any]:
+        config, data = self.subject.config, self.images.data
+        place = {"model": self.subject.label, "mode": config.mode, "dataset": data.name}
+        sample = {"seed": self.seed, "sample_id": self.images.evaluated.fingerprint[:8]}
+        return place | sample | entry.columns()
+
+    def identity(self, entry: Entry, weights: str | None) -> dict[str, Any]:
+        """All that decides a cell's numbers. `weights` is a digest of those that it starts from."""
+        training = self._training_identity if self.training else None
+        return {
+            "arithmetic_version": ARITHMETIC_VERSION,
+            **self._model_identity,
+            "weights": weights,
+            "data": self.images.evaluated.fingerprint,
+            **self.images.identity(entry.calibrated_by not in (None, "dynamic")),
+            "training": training,
+            **({"wage_lr": self.subject.config.wage_lr} if entry.wage else {}),
+            "seed": self.seed,
+            **entry.identity(self.training),
+            # These decide the bits of PyTorch's own operations, and the throughput.
+            "batch_size": self.subject.config.batch_size,
+            "device": self.seat.hardware,
+            "threads": self.seat.threads,
+            "torch": str(torch.__version__),
+        }
+
+    def known_digest(self) -> str | None:
+        """That of the weights that each cell starts from, if it takes no model to find it."""
+        if not self.subject.has_cheap_digest:
+            return None
+        try:
+            return self._digest()
+        except DamagedFileError:
+            return None
+
+    def digest(self) -> str:
+        """Trains the model in float32 first, if that is needed and no other process has."""
+        try:
+            return self._digest()
+        except DamagedFileError:
+            with self.store.locked(self._float32_key):
+                try:
+                    return self._digest()
+                except DamagedFileError:
+                    self._train_once()
+            return self._digest()
+
+    def attempt_digest(self) -> tuple[str | None, str]:
+        """Or else None, and why. Whatever a model does wrong fails its own cells only."""
+        try:
+            return self.digest(), ""
+        except Exception as error:
+            return None, first_line(error)
+
+    @cached_property
+    def network(self) -> nn.Module:
+        """The model as every cell starts from it."""
+        network = self.subject.create(self.seed)
+        if self._trains_once:
+            self.digest()
+            network.load_state_dict(self._float32_weights().state)
+        return network.to(self.device)
+
+    @property
+    def _trains_once(self) -> bool:
+        return self.subject.needs_training and not self.training
+
+    @property
+    def _float32_key(self) -> str:
+        start = {"start": self.subject.digest, "torch": str(torch.__version__)}
+        return key_of(self._model_identity | start | {"training": self._training_identity})
+
+    def _float32_weights(self) -> Weights:
+        return read_weights(self._weights_path(_FLOAT32, self._float32_key))
+
+    def _digest(self) -> str:
+        trained = weights_digest(self._float32_weights().state) if self._trains_once else ""
+        return self.subject.digest + trained
+
+    @cached_property
+    def _model_identity(self) -> dict[str, Any]:
+        subject = self.subject
+        return {
+            "model": str(subject.model),
+            "library": subject.model.library_version,
+            "preprocessing": asdict(subject.preprocessing),
+            "outputs": hashlib.sha256(repr(subject.outputs).encode()).hexdigest()[:32],
+        }
+
+    @cached_property
+    def _training_identity(self) -> dict[str, Any]:
+        assert self.images.data.train is not None
+        data = self.images.data.train.fingerprint
+        return {"data": data, "seed": self.seed, **asdict(self.schedule)}
+
+    def _name(self, entry: Entry, key: str) -> str:
+        words = f"{self.subject.model.name}-{entry.label}-seed{self.seed}"
+        return f"{re.sub(r'[^A-Za-z0-9.-]+', '_', words)[:120]}-{key[:12]}"
+
+    def _weights_path(self, entry: Entry, key: str) -> Path:
+        return self.store.folder / "weights" / f"{self._name(entry, key)}.safetensors"
+
+    def checkpoint_path(self, key: str) -> Path:
+        return self.store.folder / "checkpoints" / f"{key}.pt"
+
+    def coding(self, entry: Entry) -> Coding:
+        own = self.subject.preprocessing
+        halves = (0.5,) * own.input_size[0]  # WAGE's inputs lie between -1 and 1
+        if entry is _FLOAT32:
+            return Coding(own)
+        return self.images.coding(replace(own, mean=halves, std=halves) if entry.wage else own)
+
+    def test_batches(self, entry: Entry) -> InOrder:
+        return InOrder(self.images.test, self.schedule.batch_size, self.coding(entry))
+
+    def _train_once(self) -> None:
+        key, network = self._float32_key, self.subject.create(self.seed).to(self.device)
+        self.display.say(
+            f"{self.subject.label} has no pretrained weights for {self.images.data.name}: "
+            f"training it once in float32, to keep as {self._weights_path(_FLOAT32, key)}"
+        )
+        divergence = self.train(network, _FLOAT32, key).divergence
+        self.checkpoint_path(key).unlink(missing_ok=True)
+        if divergence:
+            raise InputError(f"training in float32 diverged: {divergence}; lower --lr")
+
+    def train(self, model: nn.Module, entry: Entry, key: str) -> History:
+        """Goes on from the checkpoint of a run that was stopped, and saves the weights."""
+        config, schedule = self.subject.config, self.schedule
+        coding = self.coding(entry)
+        batches = Shuffled(self.images.train, config.batch_size, coding, self.seed, config.augment)
+        optimizer = schedule.optimizer(model.parameters())
+        if entry.wage:
+            optimizer = WageSGD(model.parameters(), entry.wage, config.wage_lr)
+        elif entry.opt_spec:
+            formats = parse_optimizer_formats(entry.opt_spec)
+            optimizer = OptimMP(optimizer, **{f"{name}_quant": f for name, f in formats.items()})
+        scale: Any = {"dynamic": "auto", "off": None}.get(str(entry.loss_scale), entry.loss_scale)
+        dynamic = scale == "auto"
+        scale = INITIAL_SCALE if dynamic and entry.native == "native-fp16" else scale
+        logs = self.store.folder / "tensorboard" / self._name(entry, key)
+        done = resumable_epochs(self.checkpoint_path(key))
+        what = f"{self.subject.label}: training in {entry.label}"
+        if done:
+            self.display.say(f"{what} goes on after epoch {done}")
+        with self.display.working(what, (schedule.epochs - done) * batches.samples) as advance:
+            history = trainer(
+                model,
+                batches,
+                self.test_batches(entry) if self.training else None,
+                schedule.epochs,
+                optimizer=optimizer,
+                device=self.device,
+                init_scale=scale,
+                dynamic_scale=dynamic,
+                loss=squared_error if entry.wage else nn.functional.cross_entropy,
+                lr_factor=schedule.factor,
+                checkpoint=self.checkpoint_path(key),
+                log_dir=logs if config.tensorboard else None,
+                progress=advance,
+            )
+        if not history.divergence:
+            weights = Weights(model.state_dict(), coding.preprocessing, self.class_names())
+            save_weights(self._weights_path(entry, key), weights)
+        return history
+
+    def class_names(self) -> list[str]:
+        """Of each of the model's outputs."""
+        subject = self.subject
+        known = subject.model.pretrained_classes if subject.weights == "pretrained" else []
+        names = dict(
+            [*enumerate(known), *zip(subject.outputs, self.images.data.classes, strict=True)]
+        )
+        return [names.get(i, f"unused {i}") for i in range(subject.classes)]
+
+
+def resumable_epochs(checkpoint: Path) -> int:
+    """A damaged checkpoint is removed, so that its run starts again."""
+    try:
+        return len(read_checkpoint(checkpoint)["loop"]["history"][0])
+    except DamagedFileError:
+        checkpoint.unlink(missing_ok=True)
+        return 0
