@@ -34,6 +34,9 @@ def replacing(path: Path) -> Iterator[Path]:
         with private.open("rb") as written:
             os.fsync(written.fileno())
         private.replace(path)
+    except OSError as error:
+        error.filename = str(path) if error.errno else error.filename  # and not the private one
+        raise
     finally:
         private.unlink(missing_ok=True)
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from mpbench.cli import main
+from mpbench.suite import cells
 from mpbench.zoo.arrays import read_subset
 
 # Each worker has about one core, and OpenMP's threads would spin against the others.
@@ -36,10 +37,13 @@ def cli(capsys, tmp_path, monkeypatch):
     """Runs the command in this process and in an empty folder."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setattr(cells, "_LEAST_TIMED_SECONDS", 1e-9)
+    threads = torch.get_num_threads()
 
     def run(*arguments, status=0):
         with pytest.raises(SystemExit) as ended:
             main(list(map(str, arguments)))
+        torch.set_num_threads(threads)
         printed = capsys.readouterr()
         assert ended.value.code == status, printed.err + printed.out
         return printed

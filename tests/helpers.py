@@ -1,5 +1,10 @@
 """Small models and readings that several tests share."""
 
+import os
+import subprocess
+import sys
+import time
+
 import torch
 from torch import nn
 
@@ -57,3 +62,40 @@ def outputs_and_gradients(model, inputs, gradient=None):
     out.backward(gradient)
     leaves = [*inputs, *model.parameters()]
     return [out.detach(), *(leaf.grad for leaf in leaves if leaf.grad is not None)]
+
+
+def start(*arguments, **settings):
+    """`mpbench` in a process group of its own, as a terminal would start it."""
+    command = [sys.executable, "-m", "mpbench", *map(str, arguments)]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | settings.pop("env", {})
+    return subprocess.Popen(
+        command,
+        env=environment,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        **settings,
+    )
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def accuracy_figures(rows):
+    names = (
+        "model",
+        "format",
+        "seed",
+        "status",
+        "top1",
+        "top5",
+        "top1_diff",
+        "agreement",
+        "p_value",
+    )
+    return [[row[name] for name in names] for row in rows]

@@ -12,10 +12,9 @@ import safetensors.torch
 import timm
 import torch
 from conftest import SHARED_IMAGES
-from helpers import Residual
+from helpers import Residual, accuracy_figures
 from PIL import Image
 
-from mpbench.suite import cells
 from mpbench.train import utils
 from mpbench.zoo.models import TimmModel
 
@@ -23,22 +22,15 @@ FIXED_COLUMNS = """
     model format mode dataset seed operands product sum backward rules ops status error top1 top5
     top1_diff agreement nonfinite samples batch_size device threads samples_per_sec slowdown
 """
-FIGURES = ("format", "seed", "status", "top1", "top5", "agreement")
 RECORDS = Path("mpbench-runs/default/records")
 
 
 @pytest.fixture
-def run(cli, small_data, monkeypatch):
-    monkeypatch.setattr(cells, "_LEAST_TIMED_SECONDS", 1e-9)
-
+def run(cli, small_data):
     def run(*flags, status=0, models="mlp", data=small_data):
         return cli("run", "--models", models, "--data", data, "--device=cpu", *flags, status=status)
 
     return run
-
-
-def figures(rows):
-    return [[row[name] for name in FIGURES] for row in rows]
 
 
 def test_a_grid_makes_a_table_and_a_second_run_computes_nothing(run, results, cli):
@@ -61,7 +53,8 @@ def test_a_grid_makes_a_table_and_a_second_run_computes_nothing(run, results, cl
     assert "1 cells computed, 3 reused" in again.err
     assert "training" not in again.err
     assert results()[1] == narrow | {"rules": "last=e5m10"}
-    assert cli("report", "mpbench-runs/default").out == again.out
+    assert "e4m2, fp16, bf16: rules last=e5m10." in again.out
+    assert again.out.startswith(cli("report", "mpbench-runs/default", "--write=none").out)
     assert (
         "0 cells computed"
         in cli("run", "mpbench-runs/default/last-run.yaml", "--out", RECORDS.parent).err
@@ -80,11 +73,11 @@ def test_no_stale_record_is_reused(run, change, computed):
 
 def test_damaged_files_are_made_again_and_newer_ones_refused(run, results):
     run("--grid=e4m2")
-    before = figures(results())
+    before = accuracy_figures(results())
     for path in (next(RECORDS.iterdir()), *RECORDS.parent.glob("weights/*")):
         path.write_bytes(path.read_bytes()[:200])
     assert "1 cells computed" in run("--grid=e4m2").err
-    assert figures(results()) == before
+    assert accuracy_figures(results()) == before
     next(RECORDS.iterdir()).write_text('{"version": 99}')
     assert "format version 99" in run("--grid=e4m2", status=2).err
 
@@ -135,7 +128,10 @@ def test_a_stopped_run_goes_on_bit_for_bit(run, results, monkeypatch):
     monkeypatch.setattr(utils, "write_checkpoint", stop_in_the_second_cell)
     assert "the same command goes on" in run(*flags, "--out=stopped", status=130).err
     assert "goes on after epoch 1" in run(*flags, "--out=stopped").err
-    assert (len(written), figures(results("stopped"))) == (6, figures(results("whole")))
+    assert (len(written), accuracy_figures(results("stopped"))) == (
+        6,
+        accuracy_figures(results("whole")),
+    )
     for path in Path("whole/weights").iterdir():
         assert path.read_bytes() == Path("stopped/weights", path.name).read_bytes()
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from mpbench.analysis.passes import Batch, Observed, decibels
 from mpbench.analysis.probe import (
     Probe,
@@ -86,9 +88,11 @@ class Remedies:
         if not precisions_in(model):
             return {"bits": 2 * FLOAT32.bits, "narrow_macs": 0}
         counted, routes = self.probe.counted(model), routes_of(model)
-        widths = {
-            name: bit_widths(product_precision(routes, counted, name)) for name in counted.layers
-        }
+        own = {name: product_precision(routes, counted, name) for name in counted.layers}
+        widths = {name: bit_widths(precision) for name, precision in own.items()}
+        if self.probe.group.training:  # two of a step's three products are in the backward pass
+            backward = {name: np.array(precision.backward.bits) for name, precision in own.items()}
+            widths = {name: tuple((2 * backward[name] + widths[name]) / 3) for name in own}
         shares = {name: layer.macs / max(counted.macs, 1) for name, layer in counted.layers.items()}
         return {
             "bits": sum(share * sum(widths[name]) for name, share in shares.items()),
