@@ -39,8 +39,9 @@ class Scaled:
         return Scaled(view(self.elements), self.format, view(self.scale))
 
     def values(self) -> Tensor:
-        values = self.elements * self.scale
-        return (values if self.offset is None else values + self.offset).float()
+        """Rounded once, as by a fused multiply-add."""
+        values = self.elements.double().mul_(self.scale)
+        return (values if self.offset is None else values.add_(self.offset.double())).float()
 
 
 def simulate(x: Tensor, target: ScaledFormat, along: Along, seed: int) -> Tensor:
@@ -48,11 +49,12 @@ def simulate(x: Tensor, target: ScaledFormat, along: Along, seed: int) -> Tensor
     if not x.numel():
         return x.clone()
     blocks = in_blocks(x, along.axis, target.block)
-    if target.scale is Scale.ROW:
+    if target.scale is Scale.ROW and target.bits == 8:
         values = split(x, target, along, seed).values()
-    elif target.scale is Scale.ZERO_POINT:
+    elif target.unsigned:  # a 4-bit code times its fp16 scale is exact in float32
         found = split(x, target, along, seed)
         values = found.elements.mul_(found.scale.float())
+        values = values if found.offset is None else values.add_(found.offset)
     else:
         scale = _ROUTINES[target.scale](blocks, target, along).scale.expand_as(blocks)
         values = combine(Operation.RESCALE, blocks, scale, target.element, seed)
@@ -75,7 +77,9 @@ def split(
         found = Scaled(blocks, element, scale.to(x.device).view(found.scale.shape))
     elements = combine(Operation.SCALE, blocks, found.scale.expand_as(blocks), element, seed, False)
     if found.zero_point is not None:
-        elements.clamp_(0 - found.zero_point, 2**target.bits - 1 - found.zero_point)
+        # Several times as fast as clamp_, whose form with tensors is not vectorised.
+        torch.maximum(elements, 0 - found.zero_point, out=elements)
+        torch.minimum(elements, 2**target.bits - 1 - found.zero_point, out=elements)
     return replace(found, elements=elements)
 
 
@@ -100,6 +104,14 @@ def _extremes(blocks: Tensor, axes: list[int]) -> tuple[Tensor, Tensor]:
             return low, high
     finite = blocks.nan_to_num(0, 0, 0)
     return finite.amin(axes, True), finite.amax(axes, True)
+
+
+def _block_magnitudes(blocks: Tensor, along: Along) -> Tensor:
+    """The largest finite one of each block."""
+    sizes = blocks.abs()
+    if blocks.is_cpu and (largest := sizes.amax(along.axis + 1, True)).isfinite().all():
+        return largest
+    return sizes.nan_to_num_(0, 0).amax(along.axis + 1, True)
 
 
 def _shared_axes(blocks: Tensor, along: Along) -> list[int]:
@@ -139,7 +151,7 @@ def _zero_point(blocks: Tensor, target: ScaledFormat, along: Along) -> Scaled:
 
 
 def _power_of_two(blocks: Tensor, target: ScaledFormat, along: Along) -> Scaled:
-    largest, element = _largest(_extremes(blocks, [along.axis + 1])).double(), target.element
+    largest, element = _block_magnitudes(blocks, along).double(), target.element
     binade = (largest.view(torch.int64) & 0x7FF << 52).view(torch.float64)
     scale = binade * 2.0**-element.max_exponent
     if target.round_up:
@@ -150,7 +162,7 @@ def _power_of_two(blocks: Tensor, target: ScaledFormat, along: Along) -> Scaled:
 
 
 def _nvfp4(blocks: Tensor, target: ScaledFormat, along: Along) -> Scaled:
-    largest, top = _largest(_extremes(blocks, [along.axis + 1])), target.element.largest
+    largest, top = _block_magnitudes(blocks, along), target.element.largest
     whole = replace(along, own=()) if along.is_weight else along
     outer = _quotient(_largest(_range(largest, target, whole)), top * NVFP4_SCALE.largest)
     inner = combine(Operation.SCALE, largest, (top * outer).expand_as(largest), NVFP4_SCALE)
