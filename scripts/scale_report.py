@@ -1,0 +1,75 @@
+"""Measures resuming and reporting 10,000 cells, and peak memory over many cells and more data."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from rich.console import Console
+
+from mpbench.report.progress import ProgressDisplay
+from mpbench.suite.config import load_config
+from mpbench.suite.ledger import Ledger
+from mpbench.suite.plan import Run
+
+GRID = "e2-8m1-20/e5-8m10,e2-8m1-20/e5-7m11,e5m1-19"  # 999 specs, beside the baseline
+MANY = {"models": "mlp", "grid": GRID, "seed": "0,1,2,3,4,5,6,7,8,9"}
+
+
+def measure(*arguments: object) -> tuple[float, float]:
+    """The seconds and the peak MiB of one command, from its start to its end."""
+    start = time.perf_counter()
+    command = [sys.executable, "-m", "mpbench", *map(str, arguments)]
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"{command} failed")
+    return time.perf_counter() - start, usage.ru_maxrss / 1024
+
+
+def fill_records() -> None:
+    """Each cell gets a copy of its baseline's real record, so that none has to be computed."""
+    measure("run", "--models", MANY["models"], "--seed", MANY["seed"], "--grid=fp32", "--out=many")
+    run = Run.check(load_config(None, MANY | {"out": "many"}))
+    ledger = Ledger(run, ProgressDisplay(Console(quiet=True)))
+    real = [run.store.read_record(cell.key) for cell in run.store.read_cells()]
+    for number, (group, record) in enumerate(zip(run.groups(ledger.display), real, strict=True)):
+        assert record is not None
+        for task in ledger.enter(number, group, group.digest()):
+            run.store.write_record(replace(record, identity=task.identity))
+
+
+def write_images(folder: Path, count: int) -> None:
+    pixels = np.random.default_rng(0).integers(256, size=(32, 32, 3), dtype=np.uint8)
+    (folder / "n01443537").mkdir(parents=True)
+    for number in range(count):
+        Image.fromarray(pixels).save(folder / "n01443537" / f"{number}.jpg")
+
+
+def main() -> None:
+    fill_records()
+    flags = [f"--{key}={value}" for key, value in MANY.items()]
+    print(f"Resuming 10,000 cells: {measure('run', *flags, '--out=many')[0]:.1f} s")
+    print(f"Reporting them in all five forms: {measure('report', 'many')[0]:.1f} s")
+    measure("run", "--models=lenet5", "--grid=e5m10/fp32")
+    for grid, cells in (("e5m1-9/fp32", 10), ("e2-6m1-20/fp32", 100)):
+        print(
+            f"Peak over {cells} cells: {measure('run', '--models=lenet5', '--grid', grid)[1]:.0f} MiB"
+        )
+    for count in (500, 5000):
+        write_images(Path(str(count)), count)
+        peak = measure(
+            "run", "--models=timm:mobilenetv3_small_100", "--grid=fp16", "--data", count
+        )[1]
+        print(f"Peak on {count:,} images: {peak:.0f} MiB")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        main()
