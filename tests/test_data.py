@@ -111,6 +111,8 @@ def test_label_files_as_people_save_them(flat, saved):
         (CSV.replace("label", "x").replace("\n", ",y\n"), "several columns"),
         ("file,label,split\nb.png,dog,train\nd.png,Dog,val", "the class 'Dog', which its train"),
         ("file,label,split\nb.png,dog,train\nb.png,dog,val", "both to train and to evaluate"),
+        (CSV.replace("é.png,cat", "é.png,Cat."), "line 4: 'Cat.' is 'cat' spelled otherwise"),
+        ("a 1.png,1\nb.png,2E+00\nd.png,n/a\ncafé.png,3", "line 3: 'n/a' is no number"),
         ("x,y\nz,w", "no column"),
         (CSV.encode("utf-16"), "not text in UTF-8"),
         (CSV.encode("cp1252"), "not text in UTF-8"),

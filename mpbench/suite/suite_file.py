@@ -29,7 +29,9 @@ def find_suite(name: str, folder: Path | None) -> Path:
     if re.match(r"e[0-9]+m[0-9]|(fp|bf|tf|u?int|mx)[0-9a-z]+(/|:|$)", name):
         raise InputError(f"there is no suite or file {name!r}; --grid takes its specs with commas")
     neighbours = map(str, path.parent.glob("*.y*ml")) if path else ()
-    raise InputError(f"there is no suite or file {name!r}{nearest(name, [*known, *neighbours])}")
+    raise InputError(
+        f"there is no suite or file {name!r}{nearest(name.lower(), [*known, *neighbours])}"
+    )
 
 
 @dataclass

@@ -19,7 +19,7 @@ MAX_CLASSES = 10**6
 
 _LABEL_HEADING = re.compile(r"(label|class|category|target|synset|wnid)(e?s|[ _-]?(id|name))?")
 _SPLIT_HEADINGS = ("split", "set", "subset")
-_WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,9})(?:[.,]0*)?")
+_NUMBER = re.compile(r"\+?\d{1,9}([.,]0*|(\.\d+)?[eE]\+\d{1,2})?")
 
 Rows = list[tuple[int, list[str]]]  # with their line numbers
 
@@ -53,6 +53,7 @@ def read_labels(path: Path, images: list[Path]) -> dict[str, dict[Path, str]]:
     split = next((i for i, heading in enumerate(headings) if heading in _SPLIT_HEADINGS), None)
     label = _label_column(path, rows[first:], headings, {column, split})
     found: dict[str, dict[Path, str]] = {"train": {}, "val": {}, "test": {}}
+    lines: dict[str, int] = {}  # where each label first appears
     for line, row in rows[first:]:
         name, value = _cell(row, column), _number_or_name(_cell(row, label))
         part = "test" if split is None else _cell(row, split).lower()
@@ -65,7 +66,23 @@ def read_labels(path: Path, images: list[Path]) -> dict[str, dict[Path, str]]:
             raise InputError(f"{where}: the split is train, val or test, not {part!r}")
         if found[part if part in found else "val"].setdefault(image, value) != value:
             raise InputError(f"{where}: {name!r} has two labels")
+        lines.setdefault(value, line)
+    _check_spellings(path, lines)
     return found
+
+
+def _check_spellings(path: Path, lines: dict[str, int]) -> None:
+    """A slip in one cell would otherwise make a class of its own."""
+    seen: dict[str, str] = {}
+    numbers = sum(map(str.isdecimal, lines))
+    for label, line in lines.items():
+        plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+        if len(label) > 1 and seen.setdefault(plain, label) != label:  # 'a' and 'A' may differ
+            raise InputError(f"{path}, line {line}: {label!r} is {seen[plain]!r} spelled otherwise")
+        if 0 < len(lines) - numbers < numbers / 2 and not label.isdecimal():
+            raise InputError(
+                f"{path}, line {line}: {label!r} is no number, and the other labels are"
+            )
 
 
 class _Finder:
@@ -147,8 +164,8 @@ def _label_column(path: Path, rows: Rows, headings: list[str], taken: set[int | 
 
 def _number_or_name(label: str) -> str:
     """Spreadsheets and data frames write the class 3 as 3.0."""
-    match = _WHOLE_NUMBER.fullmatch(label)
-    return str(int(match[1])) if match else label
+    number = float(label.replace(",", ".")) if _NUMBER.fullmatch(label) else None
+    return str(int(number)) if number is not None and number.is_integer() else label
 
 
 def apply_class_map(data: Data, path: Path) -> Data:
@@ -177,9 +194,9 @@ def _class_numbers(path: Path) -> dict[str, int]:
             saved = json.loads(text)
             listed = enumerate(saved) if isinstance(saved, list) else map(reversed, saved.items())
             pairs = [(comparable(str(name)), int(number)) for number, name in listed]
-        except (ValueError, TypeError, AttributeError, RecursionError, OverflowError):
+        except (ValueError, TypeError, AttributeError, RecursionError, OverflowError) as error:
             raise InputError(
-                f"{path} is neither a list of names nor a map of names to numbers"
+                f"{path} is no list of names, nor a map of names to numbers ({error})"
             ) from None
     else:
         lines = filter(None, map(comparable, text.splitlines()))
