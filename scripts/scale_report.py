@@ -58,15 +58,13 @@ def main() -> None:
     print(f"Reporting them in all five forms: {measure('report', 'many')[0]:.1f} s")
     measure("run", "--models=lenet5", "--grid=e5m10/fp32")
     for grid, cells in (("e5m1-9/fp32", 10), ("e2-6m1-20/fp32", 100)):
-        print(
-            f"Peak over {cells} cells: {measure('run', '--models=lenet5', '--grid', grid)[1]:.0f} MiB"
-        )
+        print(f"{cells} cells: {measure('run', '--models=lenet5', '--grid', grid)[1]:.0f} MiB")
     for count in (500, 5000):
         write_images(Path(str(count)), count)
         peak = measure(
             "run", "--models=timm:mobilenetv3_small_100", "--grid=fp16", "--data", count
         )[1]
-        print(f"Peak on {count:,} images: {peak:.0f} MiB")
+        print(f"{count:,} images: {peak:.0f} MiB")
 
 
 if __name__ == "__main__":

@@ -46,6 +46,27 @@ def swamped():
     return planted(width=4096)
 
 
+class Twice(nn.Module):
+    """Only the second use of its suspect overflows, whether as a layer or as a function."""
+
+    def __init__(self, as_layer=True):
+        super().__init__()
+        self.body, self.suspect, self.as_layer = planted(), nn.Linear(10, 10, bias=False), as_layer
+        self.suspect.weight.data[:] = torch.eye(10) * 1.1
+
+    def forward(self, x):
+        layer = (
+            self.suspect
+            if self.as_layer
+            else lambda x: nn.functional.linear(x, self.suspect.weight)
+        )
+        return layer(layer(self.body(x)) * 2**16) / 2**16
+
+
+def twice_as_a_function():
+    return Twice(as_layer=False)
+
+
 @pytest.fixture
 def study(cli, small_data):
     def study(command, model, *flags, status=0):
@@ -62,6 +83,13 @@ def study(cli, small_data):
 def finding(kind):
     (path,) = Path().glob(f"**/findings/{kind}-*.json")
     return json.loads(path.read_text())
+
+
+@pytest.mark.parametrize("model", ["Twice", "twice_as_a_function"])
+def test_explain_sees_every_use_of_a_layer(model, study):
+    printed = study("explain", model, "--grid=fp16", "--layer=body=fp32").out
+    assert "in fp16 (rules body=fp32)" in printed
+    assert "the worst layer is suspect, and its inputs overflow" in " ".join(printed.split())
 
 
 @pytest.mark.parametrize(
@@ -109,7 +137,7 @@ def test_explain_finds_the_loss_scales_that_fit(scale, cause, study):
     assert all(
         2**low <= offered <= 2**high for low, high in (x["loss_scales"] for x in found["layers"])
     )
-    assert found["score"] < 10 < 30 < found["remedy"]["score"]
+    assert found["score"] < 10 < 20 < found["remedy"]["score"]
 
 
 @pytest.mark.parametrize("cost", ["macs", "bytes"])

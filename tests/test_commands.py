@@ -70,6 +70,9 @@ def test_help_and_formats_do_not_import_torch():
 def test_formats_spells_a_spec_out(cli):
     words = cli("formats", "e4m3fn/fp16:sr:chunk8").out
     assert all(part in words for part in ("exact", "stochastically", "runs of 8", "448", "2^-24"))
+    assert all(len(line) <= 80 and "\\" not in line for line in cli("formats").out.splitlines())
+    assert "reaches 200704: past e5m10" in cli("formats", "e4m3fn:scaled/fp16").out
+    assert "reaches" not in cli("formats", "e4m3fn:scaled/e6m9,int8/int16").out
 
 
 def test_models_lists_all_three_libraries(cli):

@@ -109,7 +109,7 @@ def test_label_files_as_people_save_them(flat, saved):
         (CSV + "b.png,cat", "line 6: 'b.png' has two labels"),
         (CSV.replace("dog", "dog, big"), "line 3: more cells than headings"),
         (CSV.replace("label", "x").replace("\n", ",y\n"), "several columns"),
-        ("file,label,split\nb.png,dog,train\nd.png,Dog,val", "the class 'Dog', which its train"),
+        ("file,label,split\nb.png,dog,train\nd.png,fox,val", "the class 'fox', which its train"),
         ("file,label,split\nb.png,dog,train\nb.png,dog,val", "both to train and to evaluate"),
         (CSV.replace("é.png,cat", "é.png,Cat."), "line 4: 'Cat.' is 'cat' spelled otherwise"),
         ("a 1.png,1\nb.png,2E+00\nd.png,n/a\ncafé.png,3", "line 3: 'n/a' is no number"),

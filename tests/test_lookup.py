@@ -112,6 +112,12 @@ def test_a_suite_shows_each_fallback(cli, results, small_data):
     assert [row["fallbacks"] for row in results()] == ["", "table=uint8row"]
 
 
+@pytest.mark.parametrize("offsets", [[0, 3, 1], [0, 9], [1, 2]])
+def test_bad_offsets(offsets):
+    with pytest.raises(InputError, match="offsets start at 0"):
+        LookupTable(6, 4)(INDICES, offsets)
+
+
 def test_evicted_rows_start_afresh():
     table = LookupTable(6, 4)
     optimizer = torch.optim.Adam(table.parameters())

@@ -100,6 +100,29 @@ def test_runs_merge_only_on_the_same_samples(run, cli):
     assert mpbench.load_results("a", "c").sample_id.nunique() == 2
 
 
+@pytest.mark.parametrize(
+    ("flag", "formats"),
+    [
+        ("--epochs=1", ["fp32", "e4m2", "fp32", "e4m2"]),
+        ("--layer=fc1=fp32", ["fp32", "e4m2 (a)", "fp32", "e4m2 (b)"]),
+        ("--epochs=2", ["fp32 (a)", "e4m2 (a)", "fp32 (b)", "e4m2 (b)"]),
+    ],
+)
+def test_only_seeds_of_one_experiment_are_averaged(flag, formats, run):
+    run("a", "--grid=e4m2", "--epochs=1")
+    run("b", "--grid=e4m2", "--epochs=1", "--seed=1", flag)
+    assert mpbench.load_results("a", "b").format.tolist() == formats
+
+
+def test_a_damaged_list_of_cells_is_named(run, cli):
+    run("a", "--grid=e4m2")
+    (listed,) = Path("a/cells").iterdir()
+    listed.write_text(listed.read_text()[:50])
+    assert f"{listed} is damaged" in cli("report", "a", status=2).err
+    assert "0 cells computed" in run("a", "--grid=e4m2").err
+    assert "e4m2" in cli("report", "a").out
+
+
 def test_filters_and_a_pivot_that_fits_the_terminal(cli, small_data, results):
     models = "lenet5,mlp,wage_small,helpers:Residual,timm:test_resnet,timm:test_efficientnet_evos"
     grid = "e5m2-4/fp32,e4m3fn:scaled/unit:terms16:bits13:promote128"

@@ -97,7 +97,7 @@ def test_an_escape_fails_its_cell_and_the_others_run(run, results):
 def test_training_with_seeds_and_a_spec_for_each_part(run, results):
     flags = "--mode=train --seed=3,4 --epochs=2 --batch-size=16 --opt=adamw --augment=flip".split()  # noqa: SIM905
     specs = ["--grid=e5m10", "--backward=bf16", "--opt-spec=e8m15"]
-    assert "Means of 2 seeds" in run(*flags, *specs).out
+    assert "Means over the seeds" in run(*flags, *specs).out
     rows = results()
     assert [(r["format"], r["seed"]) for r in rows] == [
         (f, s) for s in "34" for f in ("fp32", "e5m10")

@@ -127,6 +127,12 @@ def test_no_scale_comes_from_the_batch(spec):
     assert_same_bits(model(x), torch.cat([model(one[None]) for one in x]))
 
 
+def test_attention_takes_no_scale_from_the_batch():
+    attention = mpbench.convert(nn.MultiheadAttention(8, 2, batch_first=True), "int8/int32")
+    x = torch.randn(3, 4, 8) * torch.tensor([1, 50, 50]).view(3, 1, 1)
+    assert_same_bits(*(attention(y, y, y)[0][0] for y in (x, x[:1])))
+
+
 def test_calibration_fixes_each_layers_range():
     x = torch.randn(40, 500).relu()
     x[0, 0] = 30

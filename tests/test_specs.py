@@ -67,6 +67,7 @@ def test_grids_expand_in_order_without_repeats():
         ("int8:block4", "no meaning for int8"),
         ("int8:chunk4", "belong on the sum"),
         ("e4m3:bias200", "do not all fit float32"),
+        ("bf16:scaled", "would underflow"),
         ("fixed26.3", "W is from 2 to 25"),
         ("e4m2//fp16", "name is missing"),
         ("e5m9-2", "low to high"),

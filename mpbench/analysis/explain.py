@@ -1,7 +1,7 @@
 """Ranks a model's layers by the harm that a spec does to them, and finds the cause in each."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from mpbench.analysis.findings import Finding
 from mpbench.analysis.losses import Shares, Terms, operand_shares, sum_shares, underflow_share
-from mpbench.analysis.passes import Batch, Observed, Seen, copied, decibels, first_tensor, noise
+from mpbench.analysis.passes import Batch, Observed, copied, decibels, first_tensor, noise
 from mpbench.analysis.probe import Probe, divergence, routes_of
 from mpbench.analysis.remedies import Remedies
 from mpbench.formats import FloatFormat
@@ -17,8 +17,8 @@ from mpbench.formats.settings import PRODUCT_KINDS
 from mpbench.optim.scaling import INITIAL_SCALE
 from mpbench.quant.convert import copy_of, precisions_in, route_all
 from mpbench.quant.precision import BASELINE, Precision
-from mpbench.quant.reroute import ROUTE
-from mpbench.suite.entries import Entry
+from mpbench.quant.reroute import ROUTE, Call
+from mpbench.suite.entries import Entry, settings_in
 
 _NAMES = {"input": "inputs", "weight": "weights", "bias": "biases"}
 _MANY = 25  # percent of values, from which vanishing or being swallowed is taken as the cause
@@ -42,13 +42,15 @@ def explain(probe: Probe, entry: Entry, samples: int) -> Finding:
             layers.append({"macs": counted.layers[name].macs, **study.figures(batch)})
             advance(1)
     layers.sort(key=lambda layer: -layer["harm"])
+    settings = settings_in(entry.columns(), group.training)
+    title = f"{group.subject.label} in {entry.label}" + f" ({settings})" * bool(settings)
     finding = {
         "kind": "explain",
-        "title": f"{group.subject.label} in {entry.label}" + ", training" * group.training,
+        "title": title + ", training" * group.training,
         "samples": len(batch.labels),
         "loss_scale": batch.loss_scale,
         "layers": layers,
-        "first_nonfinite": _first_nonfinite(names, whole),
+        "first_nonfinite": _first_nonfinite(whole),
     }
     return finding | Remedies(probe, entry, batch, clean).find(layers)
 
@@ -74,11 +76,12 @@ def _batch(probe: Probe, entry: Entry, model: nn.Module, samples: int) -> Batch:
     return batch
 
 
-def _first_nonfinite(names: list[str], whole: Observed) -> str | None:
-    places = [(f"the output of {name!r}", whole.layers[name].output) for name in names]
-    for name in reversed(names):
-        places.append((f"the gradient that enters {name!r}", whole.layers[name].gradient))
-        places.append((f"the gradient of {name!r}'s weights", _of_weights(whole, name)))
+def _first_nonfinite(whole: Observed) -> str | None:
+    named = [(repr(seen.name) if seen.name else "the model", seen) for seen in whole.calls]
+    places = [(f"the output of {name}", seen.output) for name, seen in named]
+    for name, seen in reversed(named):
+        places.append((f"the gradient that enters {name}", seen.gradient))
+        places.append((f"the gradient of {name}'s weights", _of_weights(whole, seen.name)))
     return next((place for place, x in places if x is not None and not x.isfinite().all()), None)
 
 
@@ -86,45 +89,62 @@ def _of_weights(observed: Observed, name: str) -> Tensor | None:
     return observed.gradients.get(f"{name}.weight".lstrip("."))
 
 
-@dataclass
-class _Study:
-    """One layer, in a model where it alone is simulated, so that its inputs are exact."""
+class _Operation:
+    """One of a layer's operations, with its operands before and after rounding."""
 
-    name: str
-    model: nn.Module
-    clean: Observed
-    whole: Observed  # with every layer simulated
-    alone: Observed
-
-    def __post_init__(self) -> None:
-        self.seen: Seen = self.alone.layers[self.name]
-        self.layer = self.model.get_submodule(self.name)
-        self.kinds = dict(getattr(self.layer, ROUTE).precisions)
-        call = self.seen.call
-        self.precision: Precision = self.kinds.get(call.kind if call else "", BASELINE)
-        roles = _NAMES if call and call.kind in PRODUCT_KINDS else ["input"]
-        values = zip(roles, call.args if call else (), strict=False)
+    def __init__(self, call: Call, precision: Precision) -> None:
+        roles = _NAMES if call.kind in PRODUCT_KINDS else ["input"]
+        values = zip(roles, call.args, strict=False)
+        self.precision = precision
         self.operands = {r: x.float() for r, x in values if isinstance(x, Tensor) and x.dim()}
-        self.rounded = {role: self.precision.rounded(role, x) for role, x in self.operands.items()}
-        traced = call and Terms.suits(call)
-        self.terms = (
-            Terms(call, self.rounded["input"], self.rounded["weight"]) if call and traced else None
-        )
+        self.rounded = {role: precision.rounded(role, x) for role, x in self.operands.items()}
+        traced = Terms.suits(call)
+        self.terms = Terms(call, self.rounded["input"], self.rounded["weight"]) if traced else None
 
-    @torch.no_grad()
-    def figures(self, batch: Batch) -> dict[str, Any]:
-        right, shares = self.clean.layers[self.name].output, Shares()
+    def shares(self) -> Shares:
+        found = Shares()
         for role, x in self.operands.items():
-            shares |= operand_shares(
+            found |= operand_shares(
                 _NAMES[role], x, self.rounded[role], self.precision.format(role)
             )
         if self.terms:
-            shares |= sum_shares("", self.precision.forward, *self.terms.of_outputs())
+            found |= sum_shares("", self.precision.forward, *self.terms.of_outputs())
+        return found
+
+    def underflows(self, role: str) -> bool:
+        x, target = self.operands.get(role), self.precision.format(role)
+        return x is not None and underflow_share(x, self.rounded[role], target) > 0.5
+
+
+class _Study:
+    """One layer, in a model where it alone is simulated, so that its inputs are exact."""
+
+    def __init__(
+        self, name: str, model: nn.Module, clean: Observed, whole: Observed, alone: Observed
+    ) -> None:
+        """`whole` has every layer simulated."""
+        self.name, self.clean, self.whole, self.alone = name, clean, whole, alone
+        calls = list(zip(*(one.calls_of(name) for one in (alone, clean, whole)), strict=False))
+        ratios = [decibels(seen.output, right.output) or 0 for seen, right, _ in calls]
+        # Of several calls, the one where the harm starts: those after it inherit its error.
+        start = next(i for i, ratio in enumerate(ratios) if ratio <= min(ratios) + _WORSE_DECIBELS)
+        self.seen, self.right, self.so_far = calls[start]
+        self.layer = model.get_submodule(name)
+        self.kinds = dict(getattr(self.layer, ROUTE).precisions)
+        simulated = (call for call in self.seen.operations if call.kind in self.kinds)
+        self.operations = [_Operation(call, self.kinds[call.kind]) for call in simulated]
+        self.precision = self.operations[0].precision if self.operations else BASELINE
+
+    @torch.no_grad()
+    def figures(self, batch: Batch) -> dict[str, Any]:
+        shares = Shares()
+        for operation in self.operations:
+            shares |= {key: max(x, shares.get(key, 0)) for key, x in operation.shares().items()}
         found: dict[str, Any] = {
             "name": self.name,
             "harm": divergence(self.alone.logits, self.clean.logits),
-            "snr_alone": decibels(self.seen.output, right),
-            "snr_so_far": decibels(self.whole.layers[self.name].output, right),
+            "snr_alone": decibels(self.seen.output, self.right.output),
+            "snr_so_far": decibels(self.so_far.output, self.right.output),
             "shares": shares,
             **self._cause(shares),
         }
@@ -139,16 +159,18 @@ class _Study:
         if part == "sums":
             return _cause_in_sums("", shares)
         role = next(role for role, name in _NAMES.items() if name == part)
-        x, rounded, target = self.operands[role], self.rounded[role], self.precision.format(role)
-        small = underflow_share(x, rounded, target) > 0.5
+        small = any(operation.underflows(role) for operation in self.operations)
         cause = "overflow" if shares[f"{part} overflow"] else "underflow" if small else "precision"
         return {"part": part, "cause": cause}
 
     def _noises(self) -> dict[str, float]:
-        right, full = self.clean.layers[self.name].output, self.seen.output
-        if right is None or full is None:  # never called, so the operands' own errors must do
-            errors = {_NAMES[r]: noise(self.rounded[r], x) for r, x in self.operands.items()}
-            return errors | {"sums": 0}
+        full, errors = self.seen.output, dict[str, float]()
+        for one in self.operations:
+            errors |= {
+                r: max(noise(one.rounded[r], x), errors.get(r, 0)) for r, x in one.operands.items()
+            }
+        if full is None:  # never called, so the operands' own errors must do
+            return {_NAMES[role]: error for role, error in errors.items()} | {"sums": 0}
 
         def rounding(*roles: str) -> Any:
             own = BASELINE.amended(**{role: self.precision.format(role) for role in roles})
@@ -156,12 +178,13 @@ class _Study:
             args, kwargs = copied(self.seen.inputs)
             return first_tensor(self.layer(*args, **kwargs))
 
-        noises = {_NAMES[role]: noise(rounding(role), right) for role in self.operands}
+        right = rounding()
+        noises = {_NAMES[role]: noise(rounding(role), right) for role in errors}
         # The first of equals wins, so a sum is not blamed for an operand that overflowed.
-        return noises | {"sums": noise(right + (full - rounding(*self.operands)), right)}
+        return noises | {"sums": noise(right + (full - rounding(*errors)), right)}
 
     def _backward(self, scale: float, forward: dict[str, Any]) -> dict[str, Any]:
-        right, g = _of_weights(self.clean, self.name), self.clean.layers[self.name].gradient
+        right, g = _of_weights(self.clean, self.name), self.right.gradient
         found: dict[str, Any] = {
             "harm": min(noise(self.alone.whole_gradient, self.clean.whole_gradient), _LARGEST_HARM),
             "gradient_snr_alone": decibels(_of_weights(self.alone, self.name), right),
@@ -172,8 +195,9 @@ class _Study:
             return found
         target, rounded = self.precision.format("gradient"), self.precision.rounded("gradient", g)
         shares = operand_shares("gradients", g, rounded, target)
-        if self.terms:
-            pairs = self.terms.of_weight_gradient(rounded)
+        # The layer's gradient is that of its product only where there is nothing else.
+        if len(self.seen.operations) == len(self.operations) == 1 and self.operations[0].terms:
+            pairs = self.operations[0].terms.of_weight_gradient(rounded)
             shares |= sum_shares("gradient ", self.precision.backward, *pairs)
         if isinstance(target, FloatFormat):
             own = (

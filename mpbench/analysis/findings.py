@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from mpbench.errors import InputError
 from mpbench.suite.records import key_of, read_json, write_json
 
 Finding = dict[str, Any]  # with a "kind" and a "title"
@@ -16,5 +17,9 @@ def save_finding(folder: Path, finding: Finding) -> Path:
 
 
 def read_findings(folder: Path) -> list[Finding]:
-    found = filter(None, map(read_json, (folder / "findings").glob("*.json")))
+    found = []
+    for path in (folder / "findings").glob("*.json"):
+        if not (finding := read_json(path)):
+            raise InputError(f"{path} is damaged; delete it, or run explain or search again")
+        found.append(finding)
     return sorted(found, key=lambda finding: (finding["kind"], finding["title"]))

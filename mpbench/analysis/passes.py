@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -17,19 +18,23 @@ from mpbench.train.loop import logits_of
 
 @dataclass
 class Seen:
-    """Of a layer's first call. A layer that is never called has only its product."""
+    """One call of a layer. A layer that is never called has only its products."""
 
+    name: str
     inputs: Any = None
     output: Tensor | None = None
     gradient: Tensor | None = None  # of the output, times the loss scale
-    call: Call | None = None
+    operations: list[Call] = field(default_factory=list)
 
 
 @dataclass
 class Observed:
     logits: Tensor
-    layers: dict[str, Seen]
+    calls: list[Seen]  # in the order in which they ended
     gradients: dict[str, Tensor] = field(default_factory=dict)  # of the weights, with no scale
+
+    def calls_of(self, name: str) -> list[Seen]:
+        return [seen for seen in self.calls if seen.name == name] or [Seen(name)]
 
     @property
     def whole_gradient(self) -> Tensor:
@@ -47,24 +52,30 @@ class Batch:
     def run(
         self, model: nn.Module, names: Iterable[str] = (), keep_inputs: bool = False
     ) -> Observed:
-        layers = {name: Seen() for name in names}
+        running: dict[str, list[Seen]] = {name: [] for name in names}
+        ended: list[Seen] = []
+
+        def begin(name: str, layer: nn.Module, args: Any, kwargs: Any) -> None:
+            running[name].append(Seen(name, copied((args, kwargs)) if keep_inputs else None))
+
+        def end(name: str, layer: nn.Module, args: Any, output: Any) -> Any:
+            ended.append(running[name].pop())
+            return _kept(ended[-1], output)
 
         def watch(call: Call) -> None:
-            if keep_inputs and call.name in layers and layers[call.name].call is None:
-                layers[call.name].call = Call(
-                    call.name, call.kind, call.function, copied(call.args), call.kwargs
-                )
+            if keep_inputs and call.name in running:
+                running[call.name] = running[call.name] or [Seen(call.name)]
+                kept = Call(call.name, call.kind, call.function, copied(call.args), call.kwargs)
+                running[call.name][-1].operations.append(kept)
 
         torch.manual_seed(self.seed)
         with ExitStack() as hooks, watching(watch), torch.set_grad_enabled(bool(self.loss_scale)):
-            for name, seen in layers.items():
-                layer = model.get_submodule(name)
-                hooks.enter_context(layer.register_forward_hook(partial(_after, seen)))
-                if keep_inputs:
-                    before = partial(_before, seen)
-                    hooks.enter_context(layer.register_forward_pre_hook(before, with_kwargs=True))
+            for name in running:
+                layer, before = model.get_submodule(name), partial(begin, name)
+                hooks.enter_context(layer.register_forward_pre_hook(before, with_kwargs=True))
+                hooks.enter_context(layer.register_forward_hook(partial(end, name)))
             logits = logits_of(model, self.images.to(self.device))
-        found = Observed(logits.detach().cpu(), layers)
+        found = Observed(logits.detach().cpu(), [*ended, *chain(*running.values())])
         if self.loss_scale:
             model.zero_grad()
             loss = nn.functional.cross_entropy(logits, self.labels.to(self.device))
@@ -96,13 +107,7 @@ def decibels(found: Tensor | None, right: Tensor | None) -> float | None:
     return -10 * math.log10(min(max(noise(found, right), 1e-20), 1e20))
 
 
-def _before(seen: Seen, layer: nn.Module, args: Any, kwargs: Any) -> None:
-    seen.inputs = seen.inputs or copied((args, kwargs))
-
-
-def _after(seen: Seen, layer: nn.Module, args: Any, output: Any) -> Any:
-    if seen.output is not None:
-        return output
+def _kept(seen: Seen, output: Any) -> Any:
     seen.output = copied(first_tensor(output))
     if isinstance(output, Tensor) and output.requires_grad:
         output = output.clone()  # whose gradient comes before any rounding of the layer's

@@ -142,7 +142,7 @@ def _macs(layers: Layers) -> int:
 def _other_specs(spec: Spec) -> Iterator[tuple[str, Spec]]:
     operands, total = spec.operands, spec.sum
     own_sum = total is not None and not spec.unit
-    if isinstance(operands, FloatFormat) and not operands.is_fixed and operands.exp < FLOAT32.exp:
+    if isinstance(operands, FloatFormat) and not operands.is_fixed and operands.max_exponent < 64:
         if not spec.unit:
             same = {k: _wider(operands) for k in ("product", "sum") if getattr(spec, k) == operands}
             yield "one more exponent bit", replace(spec, operands=_wider(operands), **same)  # type: ignore[arg-type]

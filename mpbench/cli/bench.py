@@ -8,7 +8,7 @@ from rich.console import Console
 
 from mpbench.errors import InputError
 from mpbench.files import write_text
-from mpbench.report.terminal import new_table, plain, say
+from mpbench.report.terminal import Grid, plain, print_grid, say
 
 BENCH_VERSION = 1
 
@@ -37,8 +37,7 @@ def bench(
     chosen, console = choose_device(device), Console()
     machine = describe_machine(chosen)
     say(console, "{device}, {threads} threads, {kernels}, torch {torch}".format(**machine), "bold")
-    table = new_table(["work", "against"], ["times", "limit", "aim", "rate"])
-    comparisons = []
+    comparisons, rows, styles = [], [], []
     with Console(stderr=True).status("Timing", refresh_per_second=1) as status:
         for found in Benchmark(Stopwatch(chosen, rounds), pretrained).run():
             comparisons.append(asdict(found))
@@ -51,9 +50,9 @@ def bench(
                 else ""
             )
             ratio = f"{found.ratio:,.2f}{'!' if found.misses else ''}"
-            cells = found.work, found.against, ratio, limit, found.aim or "", found.rate
-            table.add_row(*map(plain, cells), style="red" if found.misses else "")
-    console.print(table)
+            rows.append([found.work, found.against, ratio, limit, str(found.aim or ""), found.rate])
+            styles.append("red" * found.misses)
+    print_grid(console, Grid(["work", "against", "times", "limit", "aim", "rate"], rows, 2), styles)
     saved = {"version": BENCH_VERSION, "machine": machine, "comparisons": comparisons}
     write_text(out, json.dumps(saved, indent=2) + "\n")
     say(console, f"A ! marks a figure past its limit. Saved {out}", "dim")

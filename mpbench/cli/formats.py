@@ -3,10 +3,8 @@ from typing import Annotated
 
 import typer
 from rich.console import Console
-from rich.table import Table
 
 from mpbench.formats import (
-    FloatFormat,
     Format,
     Rounding,
     ScaledFormat,
@@ -19,7 +17,7 @@ from mpbench.formats import (
 from mpbench.formats.floats import NAMED_FORMATS
 from mpbench.formats.scaled import NAMED_SCALED
 from mpbench.formats.units import GPUS
-from mpbench.report.terminal import new_table, plain, say
+from mpbench.report.terminal import Grid, print_grid, say
 
 _ROUNDINGS = {
     Rounding.EVEN: "to nearest, ties to even",
@@ -65,19 +63,25 @@ def formats(
             for name in ("e5m2", "e4m3", "e4m2", "binary8p4", "fixed8.4")
         }
         named = {name: one for name, one in NAMED_FORMATS.items() if not name.startswith("binary")}
-        console.print(_ranges(named | common))
-        console.print(plain(_GRAMMAR))
+        _print_ranges(console, {name: _figures(one) for name, one in (named | common).items()})
+        console.print(_GRAMMAR, markup=False, highlight=False)
         return
-    used: dict[str, FloatFormat] = {}
+    used: dict[str, list[str]] = {}
     for text in expand_grid(spec.split(",")):
         parsed = parse_spec(text)
         say(console, text, "bold")
         for role, meaning in _meanings(parsed).items():
             say(console, f"  {role:<9} {meaning}")
-        used |= {_element_name(parsed.operands): parsed.operands.element}
-        used |= {str(part): part for part in parsed.formats[1:]}
+        if warning := _too_narrow(parsed):
+            say(console, f"  {warning}", "yellow")
+        operands = parsed.operands
+        name = f"{operands.name}*" if isinstance(operands, ScaledFormat) else str(operands)
+        used[name] = _figures(operands)
+        used |= {parsed.name_of(part): _figures(part) for part in parsed.formats[1:]}
+        if parsed.unit:  # whose result overflows to infinity, although it is cut toward zero
+            used[str(parsed.sum)][-1] = "inf"
     console.print()
-    console.print(_ranges(used))
+    _print_ranges(console, used)
 
 
 def _meanings(spec: Spec) -> dict[str, str]:
@@ -102,37 +106,55 @@ def _meanings(spec: Spec) -> dict[str, str]:
     return {
         "operands": _rounded(spec.operands),
         "products": _rounded(spec.product) if spec.product else "exact (fused with the sum)",
-        "sums": f"{_rounded(spec.sum)}; {order}",
+        "sums": f"{_rounded(spec.sum, spec.name_of(spec.sum.values))}; {order}",
     }
 
 
-def _element_name(target: Format) -> str:
-    return f"{target.name} element" if isinstance(target, ScaledFormat) else str(target)
+def _too_narrow(spec: Spec) -> str:
+    if not (isinstance(spec.operands, ScaledFormat) and spec.sum):
+        return ""
+    product = spec.operands.element.largest**2
+    narrowest = min(spec.formats[1:], key=lambda part: part.largest)
+    words = f"At full scale a product reaches {product:g}: past {spec.name_of(narrowest)}."
+    return words * (product > narrowest.largest)
 
 
-def _rounded(target: Format) -> str:
+def _rounded(target: Format, name: str = "") -> str:
     part = target.element
     how = _ROUNDINGS[part.rounding].format(part.random_bits) + _UNDERFLOWS[part.underflow]
     how += ", wrapping" if part.wraps else ", saturating" if part.saturates else ""
     if isinstance(target, ScaledFormat):
         blocks = f" for each {target.block} elements" * bool(target.block)
         how += f"; {target.bits} bits, with {target.scale.value}{blocks}"
-    return f"{target.name}, rounded {how}"
+        if (gradients := target.for_gradients()) != target:
+            how += f"; {part.name} forward, and {gradients.element.name} for gradients"
+    return f"{name or target.name}, rounded {how}"
 
 
-def _ranges(named: dict[str, FloatFormat]) -> Table:
-    headings = ["bits", "largest", "min normal", "min step", "epsilon", "specials", "overflow"]
-    table = new_table(["format"], headings)
-    for name, part in named.items():
-        stops = part.saturates or part.rounding in (Rounding.ZERO, Rounding.ODD)
-        overflow = "largest" if stops else "NaN" if math.isnan(part.overflow) else "inf"
-        powers = [f"2^{math.log2(x):.0f}" for x in (part.min_normal, part.smallest, 2.0**-part.man)]
-        overflow = "wraps" if part.wraps else overflow
-        span = (
-            f"{part.lowest:.10g} to {part.largest:.10g}" if part.is_fixed else f"{part.largest:g}"
-        )
-        powers = ["", powers[1], ""] if part.exp == 1 else powers  # whose step never changes
-        bits = "" if name.endswith("element") else part.bits
-        cells = [name, bits, span, *powers, _SPECIALS[part.specials], overflow]
-        table.add_row(*map(plain, cells))
-    return table
+def _print_ranges(console: Console, figures: dict[str, list[str]]) -> None:
+    headings = ["bits", "largest", "normal", "step", "epsilon", "specials", "overflow"]
+    rows = [[name, *own] for name, own in figures.items()]
+    print_grid(console, Grid(["format", *headings], rows, 1))
+    scaled = " * is before the scale." * any(name.endswith("*") for name in figures)
+    say(console, f"The normal value and the step are the smallest.{scaled}", "dim")
+
+
+def _figures(target: Format) -> list[str]:
+    part = target.element
+    stops = part.saturates or part.rounding in (Rounding.ZERO, Rounding.ODD)
+    overflow = (
+        "wraps" if part.wraps else "largest" if stops else f"{part.overflow}".replace("nan", "NaN")
+    )
+    powers = [f"2^{math.log2(x):.0f}" for x in (part.min_normal, part.smallest, 2.0**-part.man)]
+    largest, specials = part.largest, _SPECIALS[part.specials]
+    if part.exp == 1:  # whose step never changes
+        powers = ["", powers[1], ""]
+    if isinstance(target, ScaledFormat) and (target.is_integer or target.unsigned):
+        specials = ""
+    return [
+        str(target.bits),
+        f"{largest:.10g}" if part.exp == 1 else f"{largest:g}",
+        *powers,
+        specials,
+        overflow,
+    ]

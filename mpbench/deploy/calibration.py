@@ -28,13 +28,17 @@ def calibrate(
     A batch is an input, or a sequence that starts with one. The ranges are those of the float32
     model: whole, up to a percentile of the magnitudes, or with the least squared error.
     """
+    if method == "dynamic":
+        raise InputError("dynamic scales are what convert gives, and need no calibration")
     if method not in METHODS:
         raise InputError(f"there is no calibration {method!r}{nearest(str(method), METHODS)}")
     if not 0 < percentile <= 100:
         raise InputError(f"a percentile is over 0 and at most 100, not {percentile}")
     inputs = [batch[0] if isinstance(batch, list | tuple) else batch for batch in batches]
-    if not inputs or not route_of(model):
-        raise InputError("calibrate takes a converted model and at least one batch")
+    if not (route_of(model) and inputs and all(hasattr(one, "to") for one in inputs)):
+        raise InputError(
+            "calibrate takes a converted model, and batches that are or start with tensors"
+        )
     calibrated, device = copy_of(model), next(model.parameters()).device
     settle(calibrated, [inputs[0].to(device)])
     formats, ranges = scaled_inputs(calibrated), dict[Place, tuple[float, float]]()
@@ -67,6 +71,8 @@ def calibrate(
     if method != "minmax":
         look(count)
     for (name, kind), ends in ranges.items():
+        if ends[0] == ends[1]:  # it saw only zeros, and so keeps its dynamic scale
+            continue
         target = formats[name, kind]
         if method == "percentile":
             ends = _within(ends, _percentile(counts[name, kind], percentile))

@@ -63,6 +63,8 @@ def export(
     """Writes a converted model. `inputs` are an example, which shows how it uses its weights."""
     if not inputs:
         raise InputError("export needs an example input, as in export(model, path, images)")
+    if Path(path).is_dir():
+        raise InputError(f"export writes a file, and {str(path)!r} is a folder")
     model = copy_of(model).eval()
     packable = _packable(model, inputs)
     routes = {name: route.precisions for name, m in model.named_modules() if (route := route_of(m))}
@@ -95,6 +97,10 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Mod
 
     `model` supplies the layers of one that is not in the registry; its weights do not matter.
     """
+    if not (model is None or isinstance(model, nn.Module)):
+        raise InputError(f"load takes a model that has been built, not {model!r}")
+    if not Path(path).is_file():
+        raise InputError(f"there is no file {str(path)!r}")
     header, tensors = _read(Path(path))
     try:
         with torch.random.fork_rng(devices=[]):

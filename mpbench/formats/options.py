@@ -16,6 +16,7 @@ from mpbench.formats.floats import (
     Underflow,
     fixed_point,
 )
+from mpbench.formats.native import NATIVE_TYPES
 from mpbench.formats.scaled import (
     INTEGER_BITS,
     NAMED_SCALED,
@@ -29,6 +30,7 @@ from mpbench.formats.scaled import (
 MAX_COUNT = 2**31
 EXP_BITS, MAN_BITS = range(2, 9), range(1, 24)
 FIXED_BITS, FIXED_FRACTION_BITS, INTEGER_SUM_BITS = range(2, 26), range(65), range(2, 33)
+_HIGHEST_SCALED_EXPONENT = 63
 
 Fields = dict[str, Any]
 
@@ -96,6 +98,10 @@ def read_operands(options: Options) -> Format:
         element = read_stage(options)
         if not options.take("scaled"):
             return element
+        if element.max_exponent > _HIGHEST_SCALED_EXPONENT:
+            raise InputError(
+                f"a float32 scale would underflow in {element.name}'s range; leave :scaled out"
+            )
         scaled = with_scale(element)
     elif scaled.scale is not Scale.ROW:
         options.take("saturate")  # it always does
@@ -162,6 +168,8 @@ def named_format(name: str) -> FloatFormat:
         raise InputError("a format's name is missing, such as 'e4m2' or 'fp16'")
     if name in (*units.GPUS, "unit"):
         raise InputError(f"{name} is a sum that follows the operands, as in 'fp16/a100'")
+    if name in NATIVE_TYPES or name.startswith("wage"):
+        raise InputError(f"{name} is an entry of a grid, for a whole model, and no number format")
     if name in _OTHER_NAMES:
         raise InputError(f"there is no format {name!r}; did you mean {_OTHER_NAMES[name]!r}?")
     names = [*NAMED_FORMATS, *NAMED_SCALED, *units.GPUS, "int8", "uint8", "bfp8", "fixed8.4"]
@@ -196,7 +204,7 @@ def _option(text: str) -> tuple[str, Fields]:
         return "result's format", {"out": out}
     if match := re.fullmatch(rf"range({_NUMBER})\.\.({_NUMBER})", text):
         low, high = float(match[1]), float(match[2])
-        if not -FLOAT32.largest <= low <= 0 <= high <= FLOAT32.largest:
+        if not -FLOAT32.largest <= low <= 0 <= high <= FLOAT32.largest or low == high:
             raise InputError("a range holds zero and fits float32, as in 'range-1..2.5'")
         return "range", {"calibrated": (low, high)}
     examples = ["chunk64", "promote128", "bias7", "block32", "terms8", "bits24", "out-fp16"]

@@ -17,7 +17,7 @@ class Scale(Enum):
     SYMMETRIC = "a float32 scale"
     ZERO_POINT = "a float32 scale and a zero point"
     POWER_OF_TWO = "a power of two"
-    NVFP4 = "an e4m3fn scale, under a float32 one for the tensor"
+    NVFP4 = "a float32 scale for the tensor, and an e4m3fn one"
     ROW = "a scale and an offset for each row"
 
 

@@ -50,11 +50,11 @@ class Spec:
             operands = "fp32" if self.is_baseline else str(self.operands)
             return {"operands": operands, "product": "pytorch", "sum": "pytorch"}
         chunk = f":{'promote' if self.unit else 'chunk'}{self.chunk}" * bool(self.chunk)
-        total = f"{self.unit or self._stage(self.sum)}{':kahan' * self.kahan}{chunk}"
-        product = self._stage(self.product) if self.product else "exact"
+        total = f"{self.unit or self.name_of(self.sum)}{':kahan' * self.kahan}{chunk}"
+        product = self.name_of(self.product) if self.product else "exact"
         return {"operands": str(self.operands), "product": product, "sum": total}
 
-    def _stage(self, stage: FloatFormat) -> str:
+    def name_of(self, stage: FloatFormat) -> str:
         integers = isinstance(self.operands, ScaledFormat) and self.operands.is_integer
         whole = integers and stage.is_fixed and stage.step_exponent == 0
         return f"int{stage.bits}{stage.options}" if whole else str(stage)

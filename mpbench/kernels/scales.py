@@ -57,7 +57,9 @@ def simulate(x: Tensor, target: ScaledFormat, along: Along, seed: int) -> Tensor
         values = values if found.offset is None else values.add_(found.offset)
     else:
         scale = _ROUTINES[target.scale](blocks, target, along).scale.expand_as(blocks)
-        values = combine(Operation.RESCALE, blocks, scale, target.element, seed)
+        values = combine(
+            Operation.RESCALE, blocks, scale, target.element, seed, not target.is_integer
+        )
     return out_of_blocks(values, along.axis, x.shape[along.axis])
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from mpbench.errors import InputError
 from mpbench.kernels.einsum import output_shape
 from mpbench.kernels.ops import einsum_op
-from mpbench.quant.functional import as_float32, check_bias
+from mpbench.quant.functional import as_float32, check_broadcast
 from mpbench.quant.precision import Precision
 
 # Letters, or numbers. The axes of an ellipsis are negative numbers, counted from its right end.
@@ -46,7 +46,7 @@ def contract(
     summed = list(range(len(labels), len(order)))
     shape = output_shape(x, weight, summed)[: len(labels)]
     if bias is not None:
-        check_bias(bias, shape)
+        check_broadcast(bias, shape)
         bias = bias.reshape((*bias.shape, *(1 for _ in summed)))
     return precision.run(einsum_op, x, weight, bias, summed).view(shape)
 

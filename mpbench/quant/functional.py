@@ -82,7 +82,7 @@ def _product(
     if bias is not None:
         bias = bias[..., None] if b.dim() == 1 else bias
         bias = bias.unsqueeze(-2) if a.dim() == 1 and bias.dim() else bias
-        check_bias(bias, matmul_kernel.output_shape(x, weight))
+        check_broadcast(bias, matmul_kernel.output_shape(x, weight))
     out = precision.run(linear_op, x, weight, bias, starts=starts)
     out = out.squeeze(-2) if a.dim() == 1 else out
     return out.squeeze(-1) if b.dim() == 1 else out
@@ -195,10 +195,10 @@ def _broadcast(first: Sequence[int], second: Sequence[int]) -> bool:
     return all(m == n or 1 in (m, n) for m, n in zip(first[::-1], second[::-1], strict=False))
 
 
-def check_bias(bias: Tensor, shape: tuple[int, ...]) -> None:
+def check_broadcast(bias: Tensor, shape: tuple[int, ...], name: str = "an addend") -> None:
     sizes = zip(bias.shape[::-1], shape[::-1], strict=False)
     if bias.dim() > len(shape) or any(size not in (1, full) for size, full in sizes):
-        raise InputError(f"an addend of shape {tuple(bias.shape)} does not fit a result of {shape}")
+        raise InputError(f"cannot broadcast {name} of {tuple(bias.shape)} to {tuple(shape)}")
 
 
 def per_axis(name: str, value: PerAxis, axes: int, least: int) -> list[int]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from mpbench.errors import InputError, nearest
+from mpbench.quant.functional import check_broadcast
 from mpbench.quant.precision import BASELINE
 from mpbench.quant.reroute import route_of
 from mpbench.quant.tables import served_in
@@ -46,6 +47,10 @@ class LookupTable(nn.Embedding):
         rows, places = rows.flatten(0, -2), torch.arange(input.numel(), device=input.device)
         if offsets is None:
             offsets = torch.arange(len(input), device=input.device) * input.shape[1]
+        offsets = torch.as_tensor(offsets, device=input.device).flatten()
+        ends = torch.cat([offsets, offsets.new_tensor([len(places)])])
+        if ends[0] != 0 or (ends.diff() < 0).any():
+            raise InputError("offsets start at 0, never fall, and stay within the indices")
         bags = torch.bucketize(places, offsets, right=True) - 1
 
         def reduce(values: Tensor, how: str = "sum") -> Tensor:
@@ -57,6 +62,7 @@ class LookupTable(nn.Embedding):
             return (total := reduce(terms)).where(total != 0, 1)
 
         if weights is not None:
+            check_broadcast(weights, input.shape, "weights")
             weights = weights.float().expand(input.shape).reshape(-1, 1)
             total = reduce(rows * weights)
             return total if self.reducer == "weighted_sum" else total / divisor(weights)
@@ -72,6 +78,7 @@ class LookupTable(nn.Embedding):
     @torch.no_grad()
     def reset_rows(self, rows: Tensor, optimizer: torch.optim.Optimizer | None = None) -> None:
         """Gives evicted rows fresh values, and clears what the optimizer remembers of them."""
+        rows = torch.as_tensor(rows, device=self.weight.device)
         self.weight[rows] = torch.randn_like(self.weight[rows])
         for moment in optimizer.state.get(self.weight, {}).values() if optimizer else ():
             if isinstance(moment, Tensor) and moment.shape == self.weight.shape:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any
@@ -51,6 +51,7 @@ class _Thread(threading.local):
     module: nn.Module | None = None  # whose method is running
     listening = False  # whether the mode sees PyTorch's calls
     forced: Precision | None = None  # that of the composite operator whose steps are running
+    in_attention = False
     watcher: Watcher | None = None
 
 
@@ -78,12 +79,17 @@ def run_routed(module: nn.Module, function: Callable[..., Any], *args: Any, **kw
 
 
 @contextmanager
-def watching(watcher: Watcher) -> Iterator[None]:
-    outer, _THREAD.watcher = _THREAD.watcher, watcher
+def _setting(name: str, value: Any) -> Iterator[None]:
+    outer = getattr(_THREAD, name)
     try:
+        setattr(_THREAD, name, value)
         yield
     finally:
-        _THREAD.watcher = outer
+        setattr(_THREAD, name, outer)
+
+
+def watching(watcher: Watcher) -> AbstractContextManager[None]:
+    return _setting("watcher", watcher)
 
 
 @contextmanager
@@ -112,7 +118,8 @@ def _handle(handler: Handler, func: Any, args: Any, kwargs: dict[str, Any]) -> A
     module, kind = _THREAD.module, handler.kind
     assert module is not None
     if kind == ATTENTION:
-        return run_routed(module, handler.run, *args, **kwargs)
+        with _setting("in_attention", True):
+            return run_routed(module, handler.run, *args, **kwargs)
     is_product, route = kind in DEFAULT_KINDS, vars(module)[ROUTE]
     if not (is_product or kind in route.precisions or _THREAD.forced or _THREAD.watcher):
         return func(*args, **kwargs)
@@ -147,11 +154,12 @@ def _simulate(
     named = {_NUMPY_NAMES.get(name, name): value for name, value in kwargs.items()}
     out, in_place = named.pop("out", None), named.pop("inplace", False) or handler.in_place
     if handler.composite:
-        outer, _THREAD.forced = _THREAD.forced, precision
-        try:
+        with _setting("forced", precision):
             result = run_routed(module, handler.run, *args, **named)
-        finally:
-            _THREAD.forced = outer
+    elif handler.kind == "linear" and _THREAD.in_attention:
+        # Here the sequence comes before the batch, so a scale for the first axis would mix samples.
+        tokens = args[0].flatten(0, -2)
+        result = handler.run(precision, tokens, *args[1:], **named).unflatten(0, args[0].shape[:-1])
     else:
         result = handler.run(precision, *args, **named)
     if out is not None:

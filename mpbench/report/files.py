@@ -11,8 +11,8 @@ from typing import Any
 
 from mpbench.files import write_text
 from mpbench.report.rows import COLUMNS, Section
-from mpbench.report.summary import Grid, captions, comparison, summarise
-from mpbench.report.terminal import printable
+from mpbench.report.summary import captions, comparison, summarise
+from mpbench.report.terminal import Grid, printable
 
 REPORT_VERSION = 1
 
@@ -103,7 +103,7 @@ def _latex(text: str) -> str:
     """A letter that LaTeX's usual fonts lack is spelled as its code point."""
 
     def spell(letter: str) -> str:
-        base, *marks = unicodedata.normalize("NFD", letter)
+        base, *marks = list(unicodedata.normalize("NFD", letter))
         if letter in _LATEX or letter.isascii():
             return _LATEX.get(letter, letter)
         if base.isascii() and base.isalpha() and len(marks) == 1 and marks[0] in _LATEX_ACCENTS:

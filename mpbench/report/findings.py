@@ -4,7 +4,7 @@ from typing import Any
 
 from mpbench.analysis.findings import Finding
 from mpbench.analysis.statistics import SIGNIFICANCE
-from mpbench.report.summary import Grid
+from mpbench.report.terminal import Grid
 
 Block = Grid | str
 
@@ -30,7 +30,7 @@ def _decibels(value: float | None) -> str:
         if value is None
         else "exact"
         if value >= 200
-        else "inf"
+        else "-inf"
         if value <= -200
         else f"{value:.1f}"
     )
@@ -159,13 +159,19 @@ def on_front(point: dict[str, Any], points: list[dict[str, Any]]) -> bool:
     )
 
 
+def _verdict_on(point: dict[str, Any], limit: float) -> str:
+    if point["fits"]:
+        return "best" if point["best"] else "fits"
+    return "unsure" if point["drop"] <= limit else "too lossy"
+
+
 def _searched(finding: Finding) -> list[Block]:
     points, limit = finding["points"], finding["max_drop"]
     shown = [p for p in points if p["uniform"] or p["best"] or on_front(p, points)]
     rows = [
         [
             point_name(p),
-            "best" if p["best"] else "fits" if p["fits"] else "",
+            _verdict_on(p, limit),
             f"{p['cost']:,.2f}",
             f"{p['drop']:.2f}",
             f"{'~' * (p['p_value'] >= SIGNIFICANCE)}{p['held_out_drop']:.2f}",
@@ -177,7 +183,7 @@ def _searched(finding: Finding) -> list[Block]:
         f"The front of cost against accuracy, and each uniform choice. The cost is a proxy: "
         f"{finding['cost']}. Drops are top-1 points below fp32, on {finding['samples'][0]} samples "
         f"that were searched and {finding['samples'][1]} that were not; ~ marks one within noise. "
-        "A mixture fits only if the right class's mean probability holds up too.",
+        "A mixture is unsure if its top-1 fits, but the right class's mean probability does not.",
     ]
     best = next((point for point in points if point["best"]), None)
     if best is None:

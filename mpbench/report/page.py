@@ -8,8 +8,8 @@ from mpbench.report.files import cells_table, tables
 from mpbench.report.findings import blocks_of
 from mpbench.report.plots import Plot, plot_of_finding, plots_of_results
 from mpbench.report.rows import Section
-from mpbench.report.summary import Grid, summarise
-from mpbench.report.terminal import printable
+from mpbench.report.summary import summarise
+from mpbench.report.terminal import Grid, printable
 
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; margin: 2em auto; max-width: 72em; padding: 0 1em;
@@ -20,6 +20,7 @@ th, td { padding: .2em .7em; text-align: left; border-bottom: 1px solid #e4e4e4 
 th { position: sticky; top: 0; background: #f3f3f3; white-space: nowrap }
 th button { all: unset; cursor: pointer } th button:focus-visible { outline: 2px solid #26c }
 th[aria-sort=ascending]::after { content: " ▲" } th[aria-sort=descending]::after { content: " ▼" }
+td.number { font-family: ui-monospace, monospace }
 .number { text-align: right; white-space: nowrap } details td { white-space: nowrap }
 figure { display: inline-block; margin: 1em 1.5em 1em 0; max-width: 100%; vertical-align: top }
 svg { max-width: 100%; height: auto } figcaption { color: #555; font-size: .9em }

@@ -5,19 +5,18 @@ from datetime import timedelta
 from rich.console import Console
 
 from mpbench.report.progress import ProgressDisplay
-from mpbench.report.terminal import new_table, plain, say
+from mpbench.report.terminal import Grid, print_grid, say
 from mpbench.suite.plan import Run
 from mpbench.suite.preview import layers_of, plan_cells
 
 
 def print_layers(console: Console, run: Run) -> None:
     for title, lines, counted in layers_of(run):
-        table = new_table(["layer", "type", "operators", "arithmetic"], ["MACs"])
-        for line in lines:
-            macs = f"{line.macs:,}" if line.macs else ""
-            table.add_row(*map(plain, (line.name, line.type, line.kinds, line.arithmetic, macs)))
+        rows = [
+            [x.name, x.type, x.kinds, x.arithmetic, f"{x.macs:,}" if x.macs else ""] for x in lines
+        ]
         say(console, title, "bold")
-        console.print(table)
+        print_grid(console, Grid(["layer", "type", "operators", "arithmetic", "MACs"], rows, 4))
         say(console, f"{counted.macs:,} MACs a sample, {counted.coverage:.6g}% as the spec says.")
         say(console, "Operators that are not listed run in float32.", "dim")
         for escape in counted.escapes:
@@ -26,12 +25,12 @@ def print_layers(console: Console, run: Run) -> None:
 
 
 def print_plan(console: Console, run: Run) -> None:
-    table, times = new_table(["model", "format"], ["seed", "time"]), []
+    rows, times = [], []
     for cell in plan_cells(run, ProgressDisplay(console, run.cell_count)):
         times += [] if cell.seconds is None else [cell.seconds]
         shown = "done" if cell.seconds is None else _duration(cell.seconds)
-        table.add_row(*(plain(cell.columns[key]) for key in ("model", "format", "seed")), shown)
-    console.print(table)
+        rows.append([*(str(cell.columns[key]) for key in ("model", "format", "seed")), shown])
+    print_grid(console, Grid(["model", "format", "seed", "time"], rows, 2))
     say(
         console,
         f"{len(times)} of {run.cell_count} cells to compute: about {_duration(sum(times))}.",

@@ -69,6 +69,12 @@ def _section(pairs: list[tuple[_Found, Row]]) -> Section:
     """A cell that two runs share is one row. Two that only look alike get their runs' names."""
     unique = {(*_label(row), one.cell.key): (one, row) for one, row in pairs}.values()
     alike = Counter(_label(row) for _, row in unique)
+    experiments = {
+        (*_label(row)[:2], one.cell.columns["experiment"])
+        for one, row in unique
+        if row["status"] != "failed"
+    }
+    alike += Counter(experiment[:2] for experiment in experiments)
     unclear = {label[:2] for label, count in alike.items() if count > 1}
     for one, row in unique:
         row["format"] += f" ({one.run})" * (_label(row)[:2] in unclear)
@@ -79,7 +85,7 @@ def _section(pairs: list[tuple[_Found, Row]]) -> Section:
     return Section(list(dict.fromkeys(one.run for one, _ in pairs)), rows, missing)
 
 
-def _label(row: Row) -> tuple[str, str, int]:
+def _label(row: Row) -> tuple[Any, ...]:
     return row["model"], row["format"], row["seed"]
 
 

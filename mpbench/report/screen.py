@@ -1,6 +1,5 @@
-"""Results in the terminal. They are laid out here, because rich takes seconds for a long table."""
+"""Results and findings in the terminal."""
 
-import textwrap
 from itertools import groupby
 
 from rich.console import Console
@@ -11,20 +10,20 @@ from mpbench.report.findings import blocks_of
 from mpbench.report.rows import Row, Section
 from mpbench.report.summary import (
     FIGURES,
-    Grid,
     captions,
     comparison,
     figure,
     summarise,
     telling_figures,
 )
-from mpbench.report.terminal import printable, say
+from mpbench.report.terminal import Grid, column_widths, print_grid, printable, say, span
 
 _FIRST_TO_GO = ("top5", "agreement", "top1_margin", "slowdown", "top1_tied", "nonfinite")
-_NARROWEST_LABEL = 14
 
 
 def print_sections(console: Console, sections: list[Section], pivot: str | None = None) -> None:
+    if not sections:
+        say(console, "No cell has a record yet.")
     if len(sections) > 1:
         say(
             console,
@@ -45,46 +44,12 @@ def print_sections(console: Console, sections: list[Section], pivot: str | None 
             console.print(Text(printable(caption), "dim"))
 
 
-def print_grid(console: Console, grid: Grid, styles: list[str] | None = None) -> None:
-    """Names that do not fit are folded, and numbers never are."""
-    table = [list(map(printable, row)) for row in (grid.headings, *grid.rows)]
-    widths = _widths(table)
-    while _span(widths) > console.width and max(widths[: grid.labels]) > _NARROWEST_LABEL:
-        widths[widths.index(max(widths[: grid.labels]))] -= 1
-    text = Text()
-    for i, (row, style) in enumerate(
-        zip(table, ["bold", *(styles or [""] * len(grid.rows))], strict=True)
-    ):
-        folded = [
-            textwrap.wrap(cell, w) if len(cell) > w else [cell]
-            for cell, w in zip(row, widths, strict=True)
-        ]
-        for level in range(max(map(len, folded))):
-            cells = ("".join(parts[level : level + 1]) for parts in folded)
-            aligned = (
-                c.ljust(w) if j < grid.labels else c.rjust(w)
-                for j, (c, w) in enumerate(zip(cells, widths, strict=True))
-            )
-            text.append("  ".join(aligned).rstrip() + "\n", style)
-        if not i:
-            text.append("-" * _span(widths) + "\n", "dim")
-    console.print(text, end="", soft_wrap=True)
-
-
-def _widths(table: list[list[str]]) -> list[int]:
-    return [max(1, *map(len, column)) for column in zip(*table, strict=True)]
-
-
-def _span(widths: list[int]) -> int:
-    return sum(widths) + 2 * (len(widths) - 1)
-
-
 def _print_model(console: Console, model: str, lines: list[Row], names: list[str]) -> None:
     """Where the terminal is narrow, the least telling figures are left to the files."""
     columns = {"format": ["format", *(line["format"] for line in lines)]}
     columns |= {name: [FIGURES[name][0], *(figure(line, name) for line in lines)] for name in names}
     for name in _FIRST_TO_GO:
-        if _span([max(map(len, column)) for column in columns.values()]) > console.width:
+        if span([max(map(len, column)) for column in columns.values()]) > console.width:
             columns.pop(name, None)
     headings, *rows = map(list, zip(*columns.values(), strict=True))
     console.print()
@@ -105,10 +70,10 @@ def _remark(line: Row) -> str:
 
 def _print_pivot(console: Console, grid: Grid) -> None:
     """In as many tables as the models need."""
-    widths, first = _widths([grid.headings, *grid.rows]), 1
+    widths, first = column_widths([grid.headings, *grid.rows]), 1
     while first < len(widths):
         end = first + 1
-        while end < len(widths) and _span([widths[0], *widths[first : end + 1]]) <= console.width:
+        while end < len(widths) and span([widths[0], *widths[first : end + 1]]) <= console.width:
             end += 1
         headings, *rows = ([row[0], *row[first:end]] for row in (grid.headings, *grid.rows))
         console.print()

@@ -1,6 +1,7 @@
 """Picks rows out of results, and hands them to pandas."""
 
 import os
+import re
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -23,6 +24,7 @@ def select(sections: list[Section], conditions: list[str]) -> list[Section]:
         if column not in COLUMNS:
             raise InputError(f"there is no column {column!r}{nearest(column, COLUMNS)}")
         patterns = [text.lower(), *(part.strip() for part in text.lower().split(","))]
+        patterns += [str(float(p)) for p in patterns if re.fullmatch(r"[-+]?[0-9]+\.?[0-9]*", p)]
         values = {str(row[column]) for section in sections for row in section.rows}
         kept = {
             v for v in values if any(v.lower() == p or fnmatchcase(v.lower(), p) for p in patterns)

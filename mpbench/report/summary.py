@@ -1,20 +1,24 @@
 """What people compare: a line for each model and format, as text that any output can show."""
 
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 from statistics import fmean, stdev
 from textwrap import shorten
 
 from mpbench.analysis.statistics import SIGNIFICANCE
 from mpbench.report.rows import Row, Section
+from mpbench.report.terminal import Grid
+from mpbench.suite.entries import settings_in
 
 # By column: its heading, and how its numbers look.
 FIGURES = {
     "top1": ("top-1", ".2f"),
     "top1_margin": ("95% ±", ".1f"),
     "top1_sd": ("sd", ".2f"),
+    "seeds": ("seeds", "d"),
     "top1_tied": ("tied", ".2f"),
     "top1_diff": ("vs fp32", "+.2f"),
+    "p_value": ("largest p", ".2g"),
     "top5": ("top-5", ".1f"),
     "agreement": ("agree", ".1f"),
     "nonfinite": ("inf/NaN", ".1f"),
@@ -28,17 +32,10 @@ _TELLS: dict[str, Callable[[Row], object]] = {
     "top1_sd": lambda line: line["top1_sd"] is not None,
     "top1_tied": lambda line: line["operands"].startswith("wage"),
     "nonfinite": lambda line: line["nonfinite"],
+    "seeds": lambda line: line["seeds"] > 1,
+    "p_value": lambda line: False,
     "weight_bytes": lambda line: False,
 }
-
-
-@dataclass(frozen=True)
-class Grid:
-    """A table of plain text. Its first `labels` columns are names, and the others numbers."""
-
-    headings: list[str]
-    rows: list[list[str]]
-    labels: int
 
 
 def summarise(rows: list[Row]) -> list[Row]:
@@ -55,6 +52,8 @@ def _line(group: list[Row]) -> Row:
     line = group[0] | {name: fmean(own) if own else None for name, own in values.items()}
     line["top1_sd"] = stdev(values["top1"]) if len(values["top1"]) > 1 else None
     tested = [row for row in group if row["p_value"] is not None]
+    line["seeds"] = len(values["top1"])
+    line["p_value"] = max(values["p_value"], default=None)
     # Over several seeds, a gap is real only if each of them finds it, and with the same sign.
     signs = {
         row["p_value"] < SIGNIFICANCE and (1 if row["top1_diff"] > 0 else -1) for row in tested
@@ -101,14 +100,16 @@ def comparison(lines: list[Row], pivot: str | None = None) -> Grid:
 def captions(section: Section, lines: list[Row]) -> list[str]:
     """What a table of these rows measured, and what its marks mean."""
     rows = section.rows
-    row, seeds = max(rows, key=lambda row: row["samples"] or 0), len({row["seed"] for row in rows})
+    row = max(rows, key=lambda row: row["samples"] or 0)
     verb = "Trained in each format, then evaluated" if row["mode"] == "train" else "Evaluated"
     size = f"{row['samples']:,} samples of " if row["samples"] else ""
     notes = {
         f"{verb} on {size}{row['dataset']}; accuracy in percent.": True,
         f"{section.missing} more cell(s) of the suite have no record yet.": section.missing,
         **dict.fromkeys(_settings(lines), True),
-        f"Means of {seeds} seeds; sd is top-1's standard deviation over them.": seeds > 1,
+        "Means over the seeds, each against its own fp32; sd is top-1's standard deviation.": any(
+            line["seeds"] > 1 for line in lines
+        ),
         f"{_NOISE} marks a gap within noise, by a paired test on the same samples.": any(
             line["within_noise"] for line in lines
         ),
@@ -121,20 +122,16 @@ def captions(section: Section, lines: list[Row]) -> list[str]:
 
 
 def _settings(lines: list[Row]) -> list[str]:
-    """What a format's name does not say of its arithmetic."""
+    texts = [settings_in(line, line["mode"] == "train") for line in lines]
+    variety = Counter(
+        name for name, _ in {(x["format"], t) for x, t in zip(lines, texts, strict=True)}
+    )
     named: dict[str, dict[str, None]] = {}
-    for line in lines:
-        own_backward = line["mode"] == "train" and line["own_backward"]
-        parts = {
-            "rules": line["rules"],
-            "operators": line["ops"].partition(",")[2],
-            "backward": own_backward,
-            "optimizer": line["opt_spec"],
-            "evaluated in": line["eval_spec"],
-            "batch normalisation": "folded" * line["fold_bn"],
-        }
-        if text := "; ".join(f"{name} {value}" for name, value in parts.items() if value):
-            named.setdefault(text, {})[line["format"]] = None
+    for line, text in zip(lines, texts, strict=True):
+        model = f"{line['model']} in " * (variety[line["format"]] > 1)
+        named.setdefault(text, {})[model + line["format"]] = None
     return [
-        f"{shorten(', '.join(names), 60)}: {shorten(text, 200)}." for text, names in named.items()
+        f"{shorten(', '.join(names), 100)}: {shorten(text, 200)}."
+        for text, names in named.items()
+        if text
     ]

@@ -111,6 +111,19 @@ class Entry:
         return found | dict.fromkeys(("operands", "backward") if own else (), str(own))
 
 
+def settings_in(columns: dict[str, Any], training: bool) -> str:
+    """What a format's name does not say of its arithmetic."""
+    parts = {
+        "rules": columns["rules"],
+        "operators": columns["ops"].partition(",")[2],
+        "backward": training and columns["own_backward"],
+        "optimizer": columns["opt_spec"],
+        "evaluated in": columns["eval_spec"],
+        "batch normalisation": "folded" * columns["fold_bn"],
+    }
+    return "; ".join(f"{name} {value}" for name, value in parts.items() if value)
+
+
 def entries_of(config: Config) -> list[Entry]:
     """The baseline, which no rule touches, and then the grid."""
     entries = {BASELINE: Entry(BASELINE)}

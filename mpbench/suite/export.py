@@ -18,9 +18,11 @@ def export_run(run: Run, path: Path, display: Display) -> None:
         raise InputError(
             "an export holds one model in one spec; give one each to --models and --grid"
         )
-    if run.config.mode == "train" or run.config.data_dtype != "float32" or run.data.synthetic:
+    if run.config.data_dtype != "float32":
+        raise InputError("an exported model takes float32 images, so leave --data-dtype out")
+    if run.config.mode == "train" or run.data.synthetic:
         raise InputError(
-            "an export is of trained weights, and takes float32 images; "
+            "export takes weights that are trained already; "
             "train with `mpbench run`, and give --checkpoint its file from weights/"
         )
     (group,), (subject,) = run.groups(display), run.subjects

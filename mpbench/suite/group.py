@@ -30,6 +30,7 @@ from mpbench.zoo.batches import Coding, InOrder, Shuffled
 from mpbench.zoo.weights import Weights, read_weights, save_weights, weights_digest
 
 _FLOAT32 = Entry("float32")
+_MAY_DIFFER = ("seed", "data", "spare", "device", "threads", "torch")
 
 
 class Display(Protocol):
@@ -87,6 +88,14 @@ class CellGroup:
             "threads": self.seat.threads,
             "torch": str(torch.__version__),
         }
+
+    def experiment(self, identity: dict[str, Any]) -> str:
+        """What the cells have in common that may be averaged as seeds of one experiment."""
+        same = {name: value for name, value in identity.items() if name not in _MAY_DIFFER}
+        trains = self.training or self._trains_once
+        training = {**self._training_identity, "seed": None} if trains else None
+        # The weights' digest starts with that of those which no seed decides.
+        return key_of(same | {"weights": (identity["weights"] or "")[:32], "training": training})
 
     def known_digest(self) -> str | None:
         """That of the weights that each cell starts from, if it takes no model to find it."""

@@ -79,9 +79,8 @@ class Ledger:
         place = slot - self._first_slots[number]
         entry = group.subject.entries[place]
         identity = group.identity(entry, digest)
-        cell = Cell(
-            self.run.suite_id, self._first_slots[-1], slot, group.columns(entry), key_of(identity)
-        )
+        columns = group.columns(entry) | {"experiment": group.experiment(identity)}
+        cell = Cell(self.run.suite_id, self._first_slots[-1], slot, columns, key_of(identity))
         return Task(number, place, identity, cell)
 
     def save(self) -> None:

@@ -66,9 +66,11 @@ class Store:
         """None if the record is missing or damaged."""
         contents = read_json(self._record_path(key))
         try:
-            return Record(**contents) if contents else None
-        except TypeError:
+            record = Record(**contents or {})
+            whole = len(unpacked(record.labels)) == len(unpacked(record.predictions))
+        except (TypeError, ValueError, zlib.error):
             return None
+        return record if whole else None
 
     def write_cells(self, suite: str, shard: tuple[int, int], cells: Iterable[Cell]) -> None:
         path = self.folder / "cells" / "{}-of{}-{}.json".format(suite, *shard[::-1])
@@ -76,8 +78,13 @@ class Store:
 
     def read_cells(self, suite: str = "*") -> list[Cell]:
         """Those of the suite that ran last, or of the one given, from all its shards."""
-        paths = (self.folder / "cells").glob(f"{suite}-of*.json")
+        paths = list((self.folder / "cells").glob(f"{suite}-of*.json"))
         lists = {path.name: contents for path in paths if (contents := read_json(path))}
+        # It may be the last one, and an older table must not stand in for it.
+        if suite == "*" and (damaged := [path for path in paths if path.name not in lists]):
+            raise InputError(
+                f"{damaged[0]} is damaged; delete it, and run its suite again to list the records"
+            )
         if not lists:
             near = (
                 self.folder.glob("*/cells"),
