@@ -29,6 +29,12 @@ struct Sum {
     return scaled;
   }
 
+  // The lanes whose result is NaN whatever follows.
+  MP_INLINE Bits<V> lost() const {
+    const V total = part[R::summation == Summation::Chunked];
+    return mask_of(part[0] != part[0]) | mask_of(total != total);
+  }
+
   // Zero in the lanes that are finite, and NaN in the others.
   MP_INLINE V taint() const {
     V taint = part[0] - part[0];
@@ -38,16 +44,16 @@ struct Sum {
 };
 
 // The multiply-accumulate unit of recipe R. Sums are in its working scale from enter to leave.
-template <class V, class R, bool careful>
+template <class V, class R, bool careful, bool may_fail = !careful>
 struct Mac {
   using State = Sum<V, R>;
   static constexpr bool any_even = R::Product::mode == Mode::Even || R::Sum::mode == Mode::Even;
   template <class S>
   using Stage = Rounder<V, S, careful, any_even && S::mode != Mode::Even>;
   // Only ties-to-even rounds with the lane's own arithmetic. Under the other modes an addition is
-  // the one operation that can be inexact, and it seldom is. Where the processor flags that, the
-  // quick pass adds plainly, and its caller treats the flag as it treats overflow.
-  static constexpr bool trusts_flag = kHasInexactFlag && !careful && R::sticky && !any_even;
+  // the one operation that can be inexact, and it seldom is. Where the processor flags that, a
+  // pass that may fail adds plainly, and its caller treats the flag as it treats overflow.
+  static constexpr bool trusts_flag = kHasInexactFlag && may_fail && R::sticky && !any_even;
   static constexpr bool sticky = R::sticky && !trusts_flag;
 
   Stage<typename R::Product> products;

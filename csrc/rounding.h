@@ -18,16 +18,17 @@ namespace mpbench {
 // EvenCode is ties-to-even with no fraction bits. Exact is for input that needs no rounding.
 enum class Mode { Even, Away, Zero, Up, Down, Odd, Stochastic, EvenCode, Exact };
 enum class Underflow { Gradual, NoSubnormals, Flush };
-// What every overflow gives. Clamped and Wrapped are for two's complement.
-enum class Overflow { Infinite, NotANumber, Mixed, Clamped, Wrapped };
+// What every overflow gives. Stopped keeps infinities. Clamped and Wrapped are two's complement.
+enum class Overflow { Infinite, NotANumber, Stopped, Mixed, Clamped, Wrapped };
 
-template <bool Native, Mode M, Underflow U, bool OnGrid, Overflow O>
+template <bool Native, Mode M, Underflow U, bool OnGrid, Overflow O, bool Fraction = true>
 struct Style {
   static constexpr bool native = Native;  // the lane's own rounding is the format's
   static constexpr Mode mode = M;
   static constexpr Underflow underflow = U;
   static constexpr bool on_grid = OnGrid;  // input is a multiple of the smallest step
   static constexpr Overflow overflow = O;
+  static constexpr bool has_fraction = Fraction;  // without one, cutting bits would lose a NaN
 };
 
 template <class V>
@@ -137,8 +138,11 @@ struct Rounder {
     if constexpr (S::native) return x;
     else if constexpr (S::mode == Mode::Even) return settle<normal>(to_even<fixed_precision>(x), x);
     else if constexpr (S::mode == Mode::Exact) return settle<normal>(x, x);
-    else if constexpr (fixed_precision && S::mode != Mode::EvenCode)
+    else if constexpr (fixed_precision && S::has_fraction)
       return settle<normal>(by_bits(x, random), x);
+    else if constexpr (S::underflow == Underflow::NoSubnormals && S::mode <= Mode::Odd &&
+                       S::has_fraction)
+      return settle<normal>(magnitude(x) < grid.min_normal ? in_gap(x) : by_bits(x, random), x);
     else return settle<normal>(by_steps(x, random), x);
   }
 
@@ -214,18 +218,31 @@ struct Rounder {
     return from_bits(bits & ~dropped);
   }
 
+  // With no subnormals, a small value becomes zero or the smallest normal one.
+  MP_INLINE V in_gap(V x) const {
+    Bits<V> outward{};
+    if constexpr (S::mode == Mode::Away) outward = mask_of(magnitude(x) >= grid.min_normal / 2);
+    if constexpr (S::mode == Mode::Up) outward = mask_of(x > V{});
+    if constexpr (S::mode == Mode::Down) outward = mask_of(x < V{});
+    if constexpr (S::mode == Mode::Odd) outward = mask_of(x != V{});
+    return zero_where(~outward, add_sign(splat<V>(grid.min_normal), x));
+  }
+
   // Counts the whole steps in x, and decides from the rest whether to take one more.
   MP_INLINE V by_steps(V x, Bits<V> random) const {
     V step = shifted_binade(x);
     V steps = x * from_bits(2 * E::one - bits_of(step));
+    if constexpr (S::mode == Mode::Odd) {
+      // Whatever lies strictly between two even counts becomes the odd one.
+      V even = truncate(steps * 0.5) * 2.0;
+      return (even == steps ? even : even + add_sign(splat<V>(1), x)) * step;
+    }
     V whole = truncate(steps), rest = magnitude(steps - whole);
     if constexpr (S::mode == Mode::Zero) return whole * step;
     Bits<V> outward{};
     if constexpr (S::mode == Mode::Away) outward = mask_of(rest >= 0.5);
     if constexpr (S::mode == Mode::Up) outward = mask_of(steps > whole);
     if constexpr (S::mode == Mode::Down) outward = mask_of(steps < whole);
-    if constexpr (S::mode == Mode::Odd)
-      outward = mask_of(rest > V{}) & mask_of(truncate(whole * 0.5) * 2.0 == whole);
     if constexpr (S::mode == Mode::EvenCode) {
       // The codes count binades, from 1 for the smallest normal one.
       Bits<V> binades = (bits_of(step) ^ bits_of(splat<V>(grid.low))) >> E::fraction_bits;
@@ -248,6 +265,8 @@ struct Rounder {
       return rounded;
     } else if constexpr (S::overflow == Overflow::NotANumber) {
       return magnitude(rounded) > grid.largest ? splat_bits<V>(E::nan) : rounded;
+    } else if constexpr (S::overflow == Overflow::Stopped) {
+      return is_finite(x) ? clamp(rounded, splat<V>(grid.largest)) : x;
     } else if constexpr (S::overflow == Overflow::Clamped) {
       rounded = rounded > grid.largest ? splat<V>(grid.largest) : rounded;
       return rounded < grid.lowest ? splat<V>(grid.lowest) : rounded;

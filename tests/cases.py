@@ -23,7 +23,8 @@ SPECS = """
     fp16/fp16/fp32 e4m3/fp32/bf16 e5m2/e5m5/e6m9:sr bf16/bf16:rz/tf32 e4m3:sr/e4m3/e5m4 fixed8.4
     fixed8.4/fixed16.8 fixed12.9:rd fixed6.6:sr fp16/fixed25.12:chunk4 fixed8.4/e5m3 fixed2.1
     binary8p2 binary8p4 binary8p7 e4m3:bias20 e5m2:bias-4/fp16 e8m3:bias140 fp16/v100 bf16/a100
-    e4m3fn/h100:promote32 fp16/unit:terms3:bits9:nearest:out-fp16
+    binary8p1 binary8p1:ra e4m2:ro:nosub e5m2:rz:chunk3 e4m3fn/h100:promote32
+    fp16/unit:terms3:bits9:nearest:out-fp16
 """.split()  # noqa: SIM905
 
 # One spec for each kind of kernel.
@@ -38,7 +39,7 @@ KINDS = [
     "fp16/v100",
 ]
 
-FLAVOURS = ["normal", "sparse", "tiny", "huge", "wide", "special"]
+FLAVOURS = ["normal", "sparse", "tiny", "huge", "wide", "special", "nan"]
 
 
 def data(shape, spec, flavour, generator):
@@ -61,6 +62,8 @@ def data(shape, spec, flavour, generator):
         specials = [math.inf, -math.inf, math.nan, operands.largest, -0.0, 0.0, 0.0, 0.0]
         for i, value in enumerate(specials):
             x[(chance * 150).long() == i] = value
+    elif flavour == "nan":
+        x = x.relu().masked_fill(chance < 0.02, math.nan)
     return x.float()
 
 

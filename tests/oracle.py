@@ -75,7 +75,7 @@ def round_value(x, f, random=0):
     def by(mode):
         return EXACT.sub(context(f.precision, mode).plus(shifted), offset)
 
-    if f.rounding in MPFR_MODES:
+    if f.rounding in MPFR_MODES and (f.man or f.rounding != "rn"):
         result = by(f.rounding)
     else:
         inner, outer = by("rz"), by("ru" if sign > 0 else "rd")
@@ -83,6 +83,9 @@ def round_value(x, f, random=0):
         share = EXACT.div(EXACT.sub(x, inner), step) if step else 0
         if f.rounding == "ra":
             outward = share >= 0.5
+        elif f.rounding == "rn":  # with no fraction bit, a tie goes to the even code
+            odd_code = inner != 0 and math.log2(abs(inner) / f.min_normal) % 2 == 0
+            outward = share > 0.5 or (share == 0.5 and odd_code)
         elif f.rounding == "ro":
             outward = step and int(EXACT.div(inner, step)) % 2 == 0
         else:

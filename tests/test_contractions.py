@@ -1,6 +1,8 @@
 """Products, convolutions and their gradients, bit for bit against MPFR."""
 
 import math
+import random
+from contextlib import suppress
 
 import cases
 import oracle
@@ -10,6 +12,7 @@ from oracle import assert_same_bits
 
 import mpbench
 from mpbench.errors import InputError
+from mpbench.formats import parse_spec
 from mpbench.quant.functional import convolve, linear
 from mpbench.quant.precision import Precision
 
@@ -23,10 +26,39 @@ def test_every_spec_across_its_range(spec, device):
         cases.check_against_oracle(cases.DEPTHWISE, spec, flavour, device=device)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(150))
+def test_random_options_together(seed):
+    """Nearly each of these is a build of its own."""
+    draw = random.Random(seed)
+
+    def stage():
+        name = draw.choice(
+            [f"e{draw.randint(2, 8)}m{draw.choice([1, 2, 3, 7, 10, 11, 15, 23])}"] * 4
+            + [f"e{draw.randint(2, 6)}m{draw.randint(1, 9)}:bias{draw.randint(-40, 90)}"]
+            + ["e4m3fn", "e5m2fnuz", "e2m1fn", f"binary8p{draw.randint(1, 7)}", "fixed10.5"]
+        )
+        kinds = ":rz :ru :rd :ra :ro :sr :sr2", ":nosub :ftz", ":sat"
+        return name + "".join(
+            draw.choice(k.split()) * (draw.random() < 0.8 / (i + 1.2)) for i, k in enumerate(kinds)
+        )
+
+    while True:
+        spec = "/".join(stage() for _ in range(draw.randint(1, 3)))
+        spec += draw.choice(["", "", ":kahan", ":chunk3"])
+        with suppress(InputError):
+            if parse_spec(spec).sum:
+                break
+    print(spec)
+    for flavour in cases.FLAVOURS:
+        for shape in (cases.SMALL_PRODUCT, cases.SMALL_CONV):
+            cases.check_against_oracle(shape, spec, flavour, seed=seed)
+
+
 @pytest.mark.parametrize("spec", cases.KINDS)
 @pytest.mark.parametrize("shape", cases.AWKWARD, ids=repr)
 def test_awkward_shapes(shape, spec, device):
-    for flavour in ("sparse", "special"):
+    for flavour in ("sparse", "special", "nan"):
         cases.check_against_oracle(shape, spec, flavour, device=device)
 
 

@@ -129,11 +129,12 @@ def test_a_slurm_task_that_is_struck_while_it_trains(blow, cli, small_data, resu
     ]
     suite += ["--threads=1", "--device=cpu"]
     run = start(*suite, "--launcher=slurm", "--jobs=1", "--out=struck")
-    wait_until(
-        lambda: (
-            any(Path("struck").glob("records/*")) and any(Path("struck").glob("checkpoints/*.pt"))
-        )
-    )
+
+    def keys(folder):
+        return {path.stem for path in Path("struck", folder).glob("[!.]*")}
+
+    # The baseline's checkpoint outlasts the writing of its record by a moment.
+    wait_until(lambda: (done := keys("records")) and keys("checkpoints") - done)
     job = subprocess.check_output(["squeue", "--noheader", "--format=%i"], text=True).split()
     subprocess.run([*blow.split(), *job], check=True)
     run.communicate(timeout=400)

@@ -99,7 +99,7 @@ class Block {
     }
   }
 
-  void add_terms(const Job& job, const float* row_data, i64 first, int terms, PassChooser& passes) {
+  void add_terms(const Job& job, const float* row_data, i64 first, int terms, Passes& passes) {
     std::memset(pending, (1 << panel_count) - 1, rows.count);
     bool finite = true;
     for (int p = 0; p < panel_count; p++) finite &= panels[p].finite;
@@ -114,17 +114,17 @@ class Block {
       nonzero.list<kSkipZeros>(source, row_terms, terms);
       if constexpr (Recipe::has_quick) nonzero.prepare_factors(quick);
       if (!finite) every.list<false>(source, row_terms, terms);  // 0 times infinity is NaN
+      const bool padded = !finite && every.has_padding();
       for (int p = 0; p < panel_count; p++) {
         if (!(pending[row] >> p & 1)) continue;
         Panel& panel = panels[p];
         State* saved = sums_at(row, p * kPanelColumns);
-        auto careful = [&] {
-          panel_pass<true>(job, panel.finite ? nonzero : every, panel, saved, first, end);
-        };
-        if (panel.finite)
-          passes.run([&] { return panel_pass<false>(job, nonzero, panel, saved, first, end); },
-                     careful);
-        else careful();
+        // Only padding escapes a column's NaN. Once that is in the sum, zeros can be skipped again.
+        const bool poisons = !panel.finite && panel.finite_but_for_poison && !padded;
+        for (int i = 0; poisons && i < panel.half_panels() * kPanelVectors / 2; i++)
+          saved[i].part[0] += load<V>(panel.poison + i * kWidth);
+        const bool tame = panel.finite || poisons;
+        passes.add(job, tame ? nonzero : every, panel, tame, saved, first, end);
       }
     }
   }
@@ -186,7 +186,7 @@ class Block {
     const float* bias = job.bias ? job.bias + offset_of(job.batch, kBias, batch) : nullptr;
 
     start(job, out_offset, bias);
-    PassChooser passes;
+    Passes passes;
     lookup_pays = plan.lookup, lookup_overflows = false;
     const i64 total = job.terms.count;
     for (i64 first = 0, terms; first < total; first += terms) {

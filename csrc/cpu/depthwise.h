@@ -78,7 +78,7 @@ class DepthwiseBlock {
         sums[v][i] = State::start(job.seed, index + Lane<V>::Word(out_columns[i]), V{});
     }
 
-    PassChooser passes;
+    Attempts quick;
     const float* a_row = job.a + offset_of(job.rows, kA, row);
     for (i64 first = 0; first < job.terms.count; first += kTerms) {
       const int terms = least<i64>(kTerms, job.terms.count - first);
@@ -87,8 +87,10 @@ class DepthwiseBlock {
       for (int v = 0; v < vectors; v++)
         for (int i = 0; i < columns; i += kTile) {
           const float *a = a_row + channel_of(v), *b = job.b + channel_of(v);
-          passes.run([&] { return pass<false>(job, a, b, i, sums[v] + i, first, terms); },
-                     [&] { pass<true>(job, a, b, i, sums[v] + i, first, terms); });
+          if constexpr (Recipe::has_quick)
+            if (quick.succeed([&] { return pass<false>(job, a, b, i, sums[v] + i, first, terms); }))
+              continue;
+          pass<true>(job, a, b, i, sums[v] + i, first, terms);
         }
     }
 

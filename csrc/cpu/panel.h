@@ -37,7 +37,8 @@ struct alignas(64) Panel {
   // A factor whose magnitude has at least these bits makes no subnormal product with this term.
   u32 normal_from[kBlockTerms];
   int columns;
-  bool finite;
+  float poison[kPanelColumns];  // if not finite: NaN for each column that holds one, and else 0
+  bool finite, finite_but_for_poison;
   int tested, subnormal;  // how the test against normal_from has gone so far
 
   int half_panels() const { return columns > kPanelColumns / 2 ? 2 : 1; }
@@ -85,7 +86,24 @@ struct alignas(64) Panel {
         normal_from[k] = smallest == 0 ? 0 : magnitude_bits(min_normal / smallest) + 1;
       }
     }
-    finite = !any(mask_of(largest >= Encoding<Floats>::exponent));
+    finite = finite_but_for_poison = !any(mask_of(largest >= Encoding<Floats>::exponent));
+    if (!finite) find_poison(terms, padded);
+  }
+
+ private:
+  void find_poison(int terms, int padded) {
+    Words infinite{};
+    for (int at = 0; at < padded; at += kLanes<Floats>) {
+      Words largest{};
+      for (int k = 0; k < terms; k++) {
+        const Words bits = bits_of(magnitude(load<Floats>(value[k] + at)));
+        largest = bits > largest ? bits : largest;
+      }
+      const Words nan = mask_of(largest > Encoding<Floats>::exponent);
+      store(poison + at, from_bits(nan & Encoding<Floats>::nan));
+      infinite |= mask_of(largest == Encoding<Floats>::exponent);
+    }
+    finite_but_for_poison = !any(infinite);
   }
 };
 
@@ -109,6 +127,12 @@ struct alignas(64) Row {
     }
     count = kept;
     store(value + kept, V{});
+  }
+
+  bool has_padding() const {
+    u32 found = 0;
+    for (int i = 0; i < count; i++) found |= bits_in(value[i]) == Encoding<Floats>::sign;
+    return found;
   }
 
   MP_INLINE Factor<V> factor(i64 entry) const {
@@ -142,11 +166,11 @@ MP_INLINE bool all_nan(const State* sums) {
   return !any(numbers) && Recipe::summation != Summation::Chunked;
 }
 
-template <int vectors, bool careful>
+template <int vectors, bool careful, bool may_fail>
 __attribute__((noinline)) bool steps(const Job& job, const Row& row, Panel& panel, State* saved,
                                      i64 first_term, i64 end_term) {
-  if (careful && all_nan<vectors>(saved)) return true;
-  Tile<vectors, careful> tile(job, saved, first_term);
+  if (all_nan<vectors>(saved)) return true;
+  Tile<vectors, careful, may_fail> tile(job, saved, first_term);
   // Where both outcomes of the test are common, wrong guesses cost more than a shorter step saves.
   const bool test = sizeof(Real) == 8 || panel.subnormal * 4 <= panel.tested + 64;
   const u32 considered = test ? 0x7fffffff : 0;
@@ -180,13 +204,32 @@ __attribute__((noinline)) bool steps(const Job& job, const Row& row, Panel& pane
   return tile.save(saved, end_term);
 }
 
-// Adds a row's products with a panel to `saved`. Only the quick pass can fail, and return false.
-template <bool careful>
-MP_INLINE bool panel_pass(const Job& job, const Row& row, Panel& panel, State* saved,
-                          i64 first_term, i64 end_term) {
-  const bool whole = panel.half_panels() == 2;
-  const auto run = whole ? steps<kPanelVectors, careful> : steps<kPanelVectors / 2, careful>;
-  return run(job, row, panel, saved, first_term, end_term);
-}
+// Adds a row's products with a panel, by the cheapest pass that turns out to be exact.
+class Passes {
+  // A trip to the lane's top raises the inexact flag by itself.
+  static constexpr bool kHasFlaggedPass = Unit<true, true>::trusts_flag &&
+                                          Recipe::Product::overflow != Overflow::Infinite &&
+                                          Recipe::Sum::overflow != Overflow::Infinite;
+  Attempts quick, flagged;
+
+ public:
+  // `finite` promises that each column of the panel is, or else has a sum that is NaN already.
+  MP_INLINE void add(const Job& job, const Row& row, Panel& panel, bool finite, State* saved,
+                     i64 first_term, i64 end_term) {
+    auto pass = [&](auto whole, auto half) {
+      return (panel.half_panels() == 2 ? whole : half)(job, row, panel, saved, first_term,
+                                                       end_term);
+    };
+    constexpr int whole = kPanelVectors, half = whole / 2;
+    if constexpr (Recipe::has_quick)
+      if (finite &&
+          quick.succeed([&] { return pass(steps<whole, false, true>, steps<half, false, true>); }))
+        return;
+    if constexpr (kHasFlaggedPass)
+      if (flagged.succeed([&] { return pass(steps<whole, true, true>, steps<half, true, true>); }))
+        return;
+    pass(steps<whole, true, false>, steps<half, true, false>);
+  }
+};
 
 }  // namespace mpbench

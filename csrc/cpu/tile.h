@@ -10,8 +10,8 @@ namespace mpbench {
 using V = VectorOf<Real>;
 using Job = Contraction<Real>;
 using State = Sum<V, Recipe>;
-template <bool careful>
-using Unit = Mac<V, Recipe, careful>;
+template <bool careful, bool may_fail = !careful>
+using Unit = Mac<V, Recipe, careful, may_fail>;
 
 constexpr int kWidth = kLanes<V>;
 
@@ -27,15 +27,16 @@ T* thread_scratch() {
 }
 
 // `count` vectors of running sums, held in registers over the terms from `first_term` on.
-template <int count, bool careful>
+template <int count, bool careful, bool may_fail = !careful>
 struct Tile {
-  const Unit<careful> unit;
+  using Own = Unit<careful, may_fail>;
+  const Own unit;
   State sum[count];
   i64 chunk, chunk_end = 0;
 
   MP_INLINE Tile(const Job& job, const State* saved, i64 first_term)
-      : unit(Unit<careful>::of(job)), chunk(job.chunk) {
-    if constexpr (Unit<careful>::trusts_flag) clear_inexact();
+      : unit(Own::of(job)), chunk(job.chunk) {
+    if constexpr (Own::trusts_flag) clear_inexact();
 #pragma GCC unroll 16
     for (int i = 0; i < count; i++) sum[i] = unit.enter(saved[i]);
     if constexpr (Recipe::summation == Summation::Chunked)
@@ -52,15 +53,15 @@ struct Tile {
     }
   }
 
-  // Returns false, and saves nothing, if this is the quick pass and its result may be wrong.
+  // Returns false, and saves nothing, if the result may be wrong.
   MP_INLINE bool save(State* saved, i64 end_term) {
     reach(end_term);
-    if constexpr (!careful) {
+    if constexpr (may_fail) {
       Bits<V> tainted{};
 #pragma GCC unroll 16
-      for (int i = 0; i < count; i++) tainted |= mask_of(sum[i].taint() != V{});
-      if (any(tainted)) return false;
-      if constexpr (Unit<careful>::trusts_flag)
+      for (int i = 0; i < count; i++) tainted |= mask_of(sum[i].taint() != V{}) & ~saved[i].lost();
+      if (!careful && any(tainted)) return false;
+      if constexpr (Own::trusts_flag)
         if (inexact_before(tainted)) return false;
     }
 #pragma GCC unroll 16
@@ -69,25 +70,18 @@ struct Tile {
   }
 };
 
-// Tries the quick pass less and less often while it keeps failing.
-class PassChooser {
+// Tries a pass less and less often while it keeps failing.
+class Attempts {
   int penalty = 0, wait = 0;
 
  public:
-  template <class Quick, class Careful>
-  MP_INLINE void run(Quick quick, Careful careful) {
-    if constexpr (Recipe::has_quick) {
-      if (wait > 0) {
-        wait--;
-      } else if (quick()) {
-        penalty = 0;
-        return;
-      } else {
-        wait = penalty;
-        penalty = least(2 * penalty + 1, 63);
-      }
-    }
-    careful();
+  template <class Pass>
+  MP_INLINE bool succeed(Pass pass) {
+    if (wait > 0) return wait--, false;
+    if (pass()) return penalty = 0, true;
+    wait = penalty;
+    penalty = least(2 * penalty + 1, 63);
+    return false;
   }
 };
 

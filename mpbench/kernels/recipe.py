@@ -134,7 +134,10 @@ def contraction_recipe(arithmetic: Arithmetic) -> Recipe:
     plain = not (spec.kahan or spec.chunk)
     factors = arithmetic.a, arithmetic.b
     # The quick pass needs a scale that the lane can hold, and a sum that seldom nears its top.
-    has_quick = bool(emulated) and all(s.max_exponent > 0 and not s.is_fixed for s in emulated)
+    # With no fraction bit, the reciprocal of a step would underflow at that scale.
+    has_quick = bool(emulated) and all(
+        s.max_exponent > 0 and s.man and not s.is_fixed for s in emulated
+    )
     flags = {
         "fused": spec.product is None,
         "sticky": not (_is_native(total, lane) or _plain_add_is_enough(arithmetic, lane)),
@@ -304,6 +307,8 @@ def _pair_type(arithmetic: Arithmetic) -> str | None:
 def _overflow_style(stage: FloatFormat) -> str:
     if stage.is_fixed:
         return "Wrapped" if stage.wraps else "Clamped"
+    if stage.rounding in (Rounding.ZERO, Rounding.ODD) and math.isinf(stage.overflow):
+        return "Stopped"
     if stage.saturates or stage.rounding not in (*_NEAREST, Rounding.STOCHASTIC):
         return "Mixed"
     # An infinity comes from a trip to the lane's top, which must be one multiplication away.
@@ -322,6 +327,7 @@ def _style(stage: FloatFormat, lane: Lane, on_grid: bool, overflow: str | None =
         f"Underflow::{_UNDERFLOWS[stage.underflow]}",
         int(on_grid and stage.underflow is not Underflow.NO_SUBNORMALS),
         f"Overflow::{overflow or _overflow_style(stage)}",
+        int(stage.man > 0),
     ]
     return f"Style<{', '.join(map(str, arguments))}>"
 
