@@ -111,7 +111,9 @@ def _extremes(blocks: Tensor, axes: list[int]) -> tuple[Tensor, Tensor]:
 def _block_magnitudes(blocks: Tensor, along: Along) -> Tensor:
     """The largest finite one of each block."""
     sizes = blocks.abs()
-    if blocks.is_cpu and (largest := sizes.amax(along.axis + 1, True)).isfinite().all():
+    if blocks.shape[along.axis + 1] == 1:  # a depthwise layer's
+        return sizes.nan_to_num_(0, 0)
+    if blocks.is_cpu and (largest := sizes.amax(along.axis + 1, True)).max().isfinite():
         return largest
     return sizes.nan_to_num_(0, 0).amax(along.axis + 1, True)
 
@@ -155,7 +157,7 @@ def _zero_point(blocks: Tensor, target: ScaledFormat, along: Along) -> Scaled:
 def _power_of_two(blocks: Tensor, target: ScaledFormat, along: Along) -> Scaled:
     largest, element = _block_magnitudes(blocks, along).double(), target.element
     binade = (largest.view(torch.int64) & 0x7FF << 52).view(torch.float64)
-    scale = binade * 2.0**-element.max_exponent
+    scale = binade.mul_(2.0**-element.max_exponent)
     if target.round_up:
         scale = scale.where(largest <= scale * element.largest, 2 * scale)
     return Scaled(
@@ -169,7 +171,8 @@ def _nvfp4(blocks: Tensor, target: ScaledFormat, along: Along) -> Scaled:
     outer = _quotient(_largest(_range(largest, target, whole)), top * NVFP4_SCALE.largest)
     inner = combine(Operation.SCALE, largest, (top * outer).expand_as(largest), NVFP4_SCALE)
     # A block whose scale is zero is zeros, as it is under any scale too large for its elements.
-    return Scaled(blocks, target.element, inner.where(inner > 0, 1) * outer, outer=outer)
+    scale = inner.where(inner > 0, 1).double().mul_(outer)
+    return Scaled(blocks, target.element, scale, outer=outer)
 
 
 def _row(blocks: Tensor, target: ScaledFormat, along: Along) -> Scaled:
