@@ -13,4 +13,4 @@ grid:
   - e4m3fn:scaled/h100
   - e4m3fn:scaled/h100:promote128
   - fp16/unit:terms16:bits13
-  - fp16/unit:terms16:bits6-10
+  - fp16/unit:terms16:bits4-10

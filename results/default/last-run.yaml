@@ -1,0 +1,34 @@
+grid:
+- e4m2
+- e5m10
+models:
+- lenet5
+- timm:test_resnet
+- torchvision:shufflenet_v2_x0_5
+data: fashion-mnist-subset
+mode: eval
+batch_size: 64
+seed:
+- 0
+fold_bn: false
+calibration: minmax
+percentile: 99.99
+loss_scale: dynamic
+use_ema: false
+pretrained: false
+data_dtype: float32
+mean_image: false
+calibration_samples: 128
+epochs: 3
+opt: sgd
+wage_lr: 8.0
+momentum: 0.9
+weight_decay: 0.0005
+sched: cosine
+decay_rate: 0.1
+tensorboard: false
+device:
+- auto
+launcher: local
+time: 240
+gpus: 0
