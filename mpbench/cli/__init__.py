@@ -1,8 +1,6 @@
 """The `mpbench` command. Each command imports torch only once it needs it."""
 
-import os
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,6 +8,7 @@ from rich.console import Console
 
 import mpbench
 from mpbench.cli import bench, doctor, explain, export, formats, models, report, run, search
+from mpbench.cli.startup import ask_for_huge_pages
 from mpbench.errors import MpbenchError
 from mpbench.report.terminal import say
 
@@ -51,14 +50,8 @@ def _options(
     """What happens to real CNNs if every multiply and add is done in this number format?"""
 
 
-def _ask_for_huge_pages() -> None:
-    """Before torch loads. With small pages, faulting in activations can outlast computing them."""
-    if Path("/sys/kernel/mm/transparent_hugepage").exists():  # or else PyTorch warns
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-
-
 def main(arguments: list[str] | None = None) -> None:
-    _ask_for_huge_pages()
+    ask_for_huge_pages()
     try:
         app(arguments, prog_name="mpbench")
     except (MpbenchError, OSError) as error:

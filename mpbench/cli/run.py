@@ -7,6 +7,7 @@ from rich.console import Console
 from mpbench.cli.flags import Suite, with_suite_flags
 from mpbench.cli.interrupts import INTERRUPTED, leaving_promptly
 from mpbench.cli.report import show_run
+from mpbench.cli.startup import load_libraries
 from mpbench.files import write_text
 from mpbench.report.terminal import say
 from mpbench.suite.config import load_config
@@ -31,6 +32,7 @@ def run(
 ) -> None:
     """Evaluate or train models in each format of a grid, and compare them with float32."""
     config = load_config(suite, flags)
+    load_libraries()
 
     from mpbench.report.preview import print_layers, print_plan
     from mpbench.suite.plan import Run

@@ -6,6 +6,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -93,8 +94,9 @@ def _markdown_table(grid: Grid) -> list[str]:
     return [f"| {' | '.join(row)} |" for row in (heading, rule, *rows)]
 
 
+@lru_cache(4096)  # most of a column repeats
 def _markdown(text: str) -> str:
-    if text.replace(".", "").isalnum():  # as most cells are
+    if text.replace(".", "").isalnum():  # as figures are
         return text
     return _MARKDOWN_SYNTAX.sub(r"\\\g<0>", printable(" ".join(text.split())))
 

@@ -193,5 +193,6 @@ def _searched(finding: Finding) -> list[Block]:
             f"Nothing fits within {limit:g} points: the least drop is {least:.2f}.",
         ]
     over = f", which is more than the {limit:g} asked for" * (best["held_out_drop"] > limit + 1e-9)
-    ending = f"On the held-out samples it drops {best['held_out_drop']:.2f} points{over}."
+    change = f"{'gains' if best['held_out_drop'] < 0 else 'drops'} {abs(best['held_out_drop']):.2f}"
+    ending = f"On the held-out samples it {change} points{over}."
     return [*blocks, f"Best: {point_name(best)}, at a cost of {best['cost']:,.2f}. {ending}"]

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from mpbench.errors import InputError, nearest
@@ -42,7 +43,7 @@ class Entry:
     def is_baseline(self) -> bool:
         return self.label == BASELINE
 
-    @property
+    @cached_property
     def calibrated_by(self) -> str | None:
         """None where no spec of the entry's has a scale that could be calibrated."""
         settings = [{"spec": self.spec, **self.formats}, *map(parse_rule, self.layer.values())]

@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -30,6 +31,7 @@ def packed(numbers: list[int]) -> str:
     return base64.b64encode(zlib.compress(np.array(numbers, "<i4").tobytes())).decode()
 
 
+@lru_cache(8)  # cell after cell has the same labels and baseline
 def unpacked(text: str) -> NDArray[np.int32]:
     return np.frombuffer(zlib.decompress(base64.b64decode(text)) if text else b"", "<i4")
 
@@ -107,7 +109,7 @@ class Store:
             yield
 
     def _record_path(self, key: str) -> Path:
-        return self.folder / "records" / f"{key}.json"
+        return self.folder / f"records/{key}.json"
 
 
 def write_json(path: Path, contents: dict[str, Any]) -> None:
