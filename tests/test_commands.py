@@ -28,6 +28,7 @@ ORDER = "errors files formats kernels quant optim train zoo deploy suite analysi
         ("run --models lenet5 --layer conv=fp32", "in lenet5, .*did you mean 'conv[12]'"),
         ("run --layer fc", "a rule is PATTERN=SPEC"),
         ("run --data cifar", "did you mean 'cifar-10'"),
+        ("run imagenet-cnns", "give --data a folder"),
         ("run --data .", "holds no data set"),
         ("run --device cpus", "did you mean 'cpu'"),
         ("run --epochs many", "--epochs: it should be a valid integer"),

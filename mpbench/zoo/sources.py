@@ -50,6 +50,8 @@ def _find(name: str) -> Data:
             return _download(known)
     if folder.exists():
         raise InputError(f"the data {name!r} is not a label file; give the folder that holds it")
+    if _letters(name) == "imagenet":  # as the shipped suites name it
+        raise InputError("ImageNet cannot be downloaded; give --data a folder of its images")
     choices = [SUBSET_NAME, SYNTHETIC, *DOWNLOADS]
     if len(folder.parts) > 1:
         choices = [str(path) for path in folder.parent.glob("*") if path.is_dir()]
