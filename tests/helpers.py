@@ -1,6 +1,7 @@
 """Small models and readings that several tests share."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -68,6 +69,8 @@ def start(*arguments, **settings):
     """`mpbench` in a process group of its own, as a terminal would start it."""
     command = [sys.executable, "-m", "mpbench", *map(str, arguments)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | settings.pop("env", {})
+    # Under a shell's `&`, the tests inherit a Ctrl-C that is ignored.
+    settings.setdefault("preexec_fn", lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
     return subprocess.Popen(
         command,
         env=environment,
