@@ -125,7 +125,7 @@ def test_a_slurm_task_that_is_struck_while_it_trains(blow, cli, small_data, resu
         small_data,
         "--grid=e5m4:sr",
         "--mode=train",
-        "--epochs=60",
+        "--epochs=400",  # to outlast the seconds between Slurm's SIGTERM and SIGKILL
     ]
     suite += ["--threads=1", "--device=cpu"]
     run = start(*suite, "--launcher=slurm", "--jobs=1", "--out=struck")
