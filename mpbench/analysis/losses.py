@@ -12,15 +12,12 @@ from mpbench.formats import FLOAT32, FloatFormat, Format, ScaledFormat, Spec
 from mpbench.quant.functional import PerAxis, per_axis, product
 from mpbench.quant.precision import Precision, round_to
 from mpbench.quant.reroute import Call
+from mpbench.train.evaluate import percent
 
 Shares = dict[str, float]  # in percent, by names such as "weights vanish"
 
 _SUMS = 256  # outputs that are traced term by term
 _STEPS = 48  # places in each of them where a term is checked
-
-
-def _percent(flags: Tensor) -> float:
-    return 100 * float(flags.float().mean()) if flags.numel() else 0
 
 
 def operand_shares(what: str, x: Tensor, rounded: Tensor, target: Format) -> Shares:
@@ -30,7 +27,7 @@ def operand_shares(what: str, x: Tensor, rounded: Tensor, target: Format) -> Sha
         past = (x < low) | (x > high)
     else:
         past = _overflows(x, rounded, target)
-    return {f"{what} overflow": _percent(past), f"{what} vanish": _percent(rounded[x != 0] == 0)}
+    return {f"{what} overflow": percent(past), f"{what} vanish": percent(rounded[x != 0] == 0)}
 
 
 def _overflows(exact: Tensor, rounded: Tensor, target: FloatFormat) -> Tensor:
@@ -61,12 +58,12 @@ def sum_shares(prefix: str, spec: Spec, a: Tensor, b: Tensor) -> Shares:
     summing = replace(spec, operands=FLOAT32, product=None)
     before, after = product(Precision(summing, summing), terms, ones).chunk(2, 1)
     running = terms.double().cumsum(1)[:, places]
-    shares[f"{prefix}sums overflow"] = _percent(_overflows(running, after, spec.sum).any(1))
-    shares[f"{prefix}sums vanish"] = _percent(after[:, -1][running[:, -1] != 0] == 0)
+    shares[f"{prefix}sums overflow"] = percent(_overflows(running, after, spec.sum).any(1))
+    shares[f"{prefix}sums vanish"] = percent(after[:, -1][running[:, -1] != 0] == 0)
     live = (terms[:, places] != 0) & after.isfinite()
     # A chunk's running sum is not seen from outside, and a matrix unit adds a run at once.
     if not (spec.chunk or spec.unit or spec.kahan):
-        shares[f"{prefix}terms swallowed"] = _percent((before == after)[live])
+        shares[f"{prefix}terms swallowed"] = percent((before == after)[live])
     return shares
 
 

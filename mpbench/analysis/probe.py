@@ -85,10 +85,6 @@ def hits(logits: Tensor, labels: Tensor) -> Tensor:
     return score(logits, labels)[0] == labels
 
 
-def percent(flags: Tensor) -> float:
-    return 100 * int(flags.sum()) / max(flags.numel(), 1)
-
-
 def divergence(logits: Tensor, reference: Tensor) -> float:
     """The mean Kullback-Leibler divergence from the reference's predictions, in nats."""
     theirs, ours = reference.double().log_softmax(1), logits.double().log_softmax(1)

@@ -13,7 +13,6 @@ from mpbench.analysis.probe import (
     bit_widths,
     hits,
     pattern_for,
-    percent,
     product_precision,
     routes_of,
 )
@@ -23,6 +22,7 @@ from mpbench.formats.scaled import with_scale
 from mpbench.formats.settings import settings_text
 from mpbench.quant.convert import precisions_in
 from mpbench.suite.entries import BASELINE, Entry
+from mpbench.train.evaluate import percent
 
 MOST_SAMPLES = 500  # that each remedy is measured on, unless the suite has a limit
 _HARMLESS_POINTS, _HARMLESS_DECIBELS = 1, 20

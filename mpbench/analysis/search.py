@@ -16,7 +16,6 @@ from mpbench.analysis.probe import (
     divergence,
     hits,
     pattern_for,
-    percent,
     product_precision,
     routes_of,
 )
@@ -24,6 +23,7 @@ from mpbench.analysis.statistics import mcnemar_p
 from mpbench.errors import InputError
 from mpbench.quant.convert import copy_of, route_all
 from mpbench.suite.entries import BASELINE, Entry, entries_of
+from mpbench.train.evaluate import percent
 from mpbench.zoo.inputs import Inputs
 
 COSTS = {"macs": "operand and accumulator bits a MAC", "bytes": "bytes of weights"}

@@ -62,8 +62,7 @@ def contract(run: Pass, role: int, a: Factor, b: Factor, shape: Ints) -> Tensor:
 
 
 def conv_output(run: Pass, conv: Convolution, x: Factor, weight: Factor) -> Tensor:
-    margins = [side for s in reversed(conv.windows) for side in (s.before, s.after)]
-    padded = x.viewed(pad(x.tensor.reshape(conv.x_shape), margins))
+    padded = x.viewed(_padded(x.tensor, conv))
     kernel = weight.viewed(weight.tensor.reshape(conv.weight_shape))
     steps = [(s.stride, s.outputs) for s in conv.windows]
     return _correlate(run, OUTPUT, conv, padded, kernel, steps).flatten(1, 2)
@@ -86,15 +85,19 @@ def conv_input_gradient(run: Pass, conv: Convolution, gradient: Factor, weight: 
 def conv_weight_gradient(run: Pass, conv: Convolution, gradient: Factor, x: Factor) -> Tensor:
     """Blocks run along the samples and pixels as one axis, so each tap's input is copied out."""
     rank = len(conv.windows)
-    margins = [side for s in reversed(conv.windows) for side in (s.before, s.after)]
     steps = [(s.stride, s.outputs) for s in conv.windows]
-    taps = _windows(pad(x.tensor.reshape(conv.x_shape), margins), conv, steps)
+    taps = _windows(_padded(x.tensor, conv), conv, steps)
     pixels, kernel = range(3, 3 + rank), range(3 + rank, 3 + 2 * rank)
     terms = conv.samples * math.prod(conv.y_shape[3:])
     columns = taps.permute(1, 2, *kernel, 0, *pixels).reshape(conv.groups, 1, -1, terms)
     rows = gradient.tensor.reshape(conv.y_shape).movedim(0, 2).reshape(conv.groups, -1, 1, terms)
     shape = (conv.groups, conv.group_outputs, columns.shape[2], 1)
     return contract(run, WEIGHT, gradient.viewed(rows), x.viewed(columns), shape)
+
+
+def _padded(x: Tensor, conv: Convolution) -> Tensor:
+    margins = [side for s in reversed(conv.windows) for side in (s.before, s.after)]
+    return pad(x.reshape(conv.x_shape), margins)
 
 
 def _windows(x: Tensor, conv: Convolution, steps: list[tuple[int, int]]) -> Tensor:

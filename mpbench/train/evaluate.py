@@ -21,6 +21,10 @@ class Evaluation:
     samples_per_sec: float | None
 
 
+def percent(flags: Tensor) -> float:
+    return 100 * int(flags.sum()) / max(flags.numel(), 1)
+
+
 def has_classes(logits: Tensor, labels: Tensor) -> bool:
     return logits.dim() == 2 and labels.dim() == 1 and not labels.is_floating_point()
 
@@ -58,9 +62,6 @@ def evaluate(
         advance(len(labels))
     while first is not None and throughput.seconds < least_seconds:
         run(first)
-
-    def percent(hits: Tensor) -> float:
-        return 100 * int(hits.sum()) / len(hits)
 
     labels, predictions, in_top5, tied = map(torch.cat, zip(*scores, strict=True))
     return Evaluation(
