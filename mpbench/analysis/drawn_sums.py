@@ -12,10 +12,8 @@ import torch
 from torch import Tensor
 
 from mpbench.analysis.causes import Cause, Direction, Fault, Part
-from mpbench.analysis.contractions import Contraction
 from mpbench.analysis.measures import percent
 from mpbench.analysis.more_range import largest_magnitude, with_unbounded_stages
-from mpbench.analysis.packed_operands import with_scales_applied
 from mpbench.analysis.rounding_errors import RoundingErrors, split_by_cause
 from mpbench.analysis.table_products import exact_and_table_products
 from mpbench.formats import FLOAT32, KernelFormat, Multiplier, RoundedMultiplier
@@ -24,7 +22,9 @@ from mpbench.formats.multipliers import EXACT
 from mpbench.kernels.launch import Operand, combine
 from mpbench.kernels.plans import Operation
 from mpbench.ops import axes
+from mpbench.ops.contractions import Contraction
 from mpbench.ops.operands import Rounded
+from mpbench.ops.packed_operands import with_scales_applied
 from mpbench.ops.passes import OUTPUT, Pass
 
 _DRAWN_TERMS = 2**20

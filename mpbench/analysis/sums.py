@@ -6,42 +6,21 @@ other causes are traced term by term, in sums that are drawn in proportion to th
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from torch import Tensor
 
 from mpbench.analysis.causes import Cause, Direction, Fault, Part
-from mpbench.analysis.contractions import Contraction
 from mpbench.analysis.drawn_sums import DrawnSums, ErrorCarriers
 from mpbench.analysis.measures import noise
 from mpbench.analysis.more_range import largest_magnitude, with_unbounded_stages, with_unbounded_sum
 from mpbench.analysis.rounding_errors import RoundingErrors
 from mpbench.formats import FLOAT32, ExactSum, KahanSum, KernelFormat, Spec
-from mpbench.kernels.launch import Operand
-from mpbench.kernels.layout import Loops
+from mpbench.ops.contractions import Contraction, Intercepted
 from mpbench.ops.passes import Pass
 
 _REFERENCE = Spec(FLOAT32, accumulator=KahanSum(FLOAT32))
 _REFERENCE_NOISE = 1e-12  # up to which a difference may be the reference's own error
-
-
-@dataclass(frozen=True)
-class _Intercepted(Pass):
-    """A pass that hands each of its contractions to a function."""
-
-    compute: Callable[[Contraction], Tensor] = field(kw_only=True)
-    note_scales: Callable[[Tensor], None] | None = field(default=None, kw_only=True)
-
-    def apply_scales(self, sums: Tensor, scales: Tensor) -> None:
-        if self.note_scales:
-            self.note_scales(scales)
-        super().apply_scales(sums, scales)
-
-    def contract(
-        self, role: int, loops: Loops, a: Operand, b: Operand, bias: Operand | None = None
-    ) -> Tensor:
-        run = replace(self, spec=self.spec.for_factors(a.format, b.format))
-        return self.compute(Contraction(run, role, loops, a, b, bias))
 
 
 def trace_sums(
@@ -68,10 +47,7 @@ def trace_sums(
         compute: Callable[[Contraction], Tensor],
         note_scales: Callable[[Tensor], None] | None = None,
     ) -> Tensor:
-        intercepted = _Intercepted(
-            run.spec, run.formats, run.starts, run.seed, compute=compute, note_scales=note_scales
-        )
-        return operation(intercepted)
+        return operation(Intercepted.of(run, compute, note_scales))
 
     overflows = _Overflows()
     carriers = ErrorCarriers()

@@ -6,10 +6,10 @@ from functools import cache
 import numpy as np
 from torch import Tensor
 
-from mpbench.analysis.packed_operands import decoded
 from mpbench.formats import Spec
 from mpbench.kernels.launch import Operand
 from mpbench.kernels.product_tables import CODES, differences_of, differences_on
+from mpbench.ops.packed_operands import decoded
 
 
 def exact_and_table_products(spec: Spec, a: Operand, b: Operand) -> tuple[Tensor, Tensor]:

@@ -8,8 +8,8 @@ from mpbench.conversion.adjustments import can_adjust
 from mpbench.conversion.routing import ROUTE
 from mpbench.ops.coded import CodedImages
 from mpbench.ops.precision import PLAIN_FLOAT32, Precision
+from mpbench.transforms.dataflow import Dataflow, Node
 from mpbench.transforms.model_inputs import ModelInputs, tensors_in
-from mpbench.transforms.post_training.dataflow import Dataflow, Node
 
 _PASSES = 3  # over the samples, for one layer
 _MACS_FOR_AN_OUTPUT = 200  # that rounding and comparing one take as long as

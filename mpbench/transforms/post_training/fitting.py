@@ -26,8 +26,8 @@ from mpbench.conversion.ranges import tie_ranges_to_weights
 from mpbench.conversion.routing import ROUTE, Call
 from mpbench.errors import InputError
 from mpbench.transforms.base import Fitting, Working
+from mpbench.transforms.dataflow import Dataflow, Node, trace_dataflow
 from mpbench.transforms.model_inputs import ModelInputs, measuring, tensors_in
-from mpbench.transforms.post_training.dataflow import Dataflow, Node, trace_dataflow
 from mpbench.transforms.post_training.fittable import (
     fittable_products,
     fitting_work,

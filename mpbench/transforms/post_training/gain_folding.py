@@ -17,8 +17,8 @@ from mpbench.conversion.routing import route_of
 from mpbench.formats import FLOAT32, Scale
 from mpbench.formats.settings import DEFAULT_KINDS
 from mpbench.ops.precision import PLAIN_FLOAT32, Precision
+from mpbench.transforms.dataflow import Dataflow, Node
 from mpbench.transforms.model_inputs import ModelInputs, measuring, results_in
-from mpbench.transforms.post_training.dataflow import Dataflow, Node
 
 _NORMALISATIONS = ("batch_norm", "group_norm", "instance_norm", "layer_norm")
 _POOLS = ("max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool")

@@ -4,15 +4,16 @@ A contraction is any set of sums of products, such as a matrix product or a conv
 """
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from mpbench.analysis.packed_operands import decoded, with_scales_applied
 from mpbench.formats import Spec
 from mpbench.kernels.launch import Operand
 from mpbench.kernels.layout import Axes, Loops
+from mpbench.ops.packed_operands import decoded, with_scales_applied
 from mpbench.ops.passes import Pass
 
 _TENSORS = 4
@@ -41,7 +42,7 @@ class Contraction:
             a, b = decoded(a), decoded(b)
         if not spec.accumulator.unit:
             a, b = with_scales_applied(a), with_scales_applied(b)
-        # Not `run.contract`, which the tracer overrides to come back here.
+        # Not `run.contract`, which `Intercepted` overrides to come back here.
         return Pass.contract(run, self.role, self.loops, a, b, self.bias)
 
     @property
@@ -76,6 +77,39 @@ class Contraction:
     @property
     def _result_loops(self) -> tuple[Axes, Axes, Axes]:
         return self.loops.batch, self.loops.rows, self.loops.columns
+
+
+@dataclass(frozen=True)
+class Intercepted(Pass):
+    """A pass that hands each of its contractions to a function, which gives the sums."""
+
+    compute: Callable[[Contraction], Tensor] = field(kw_only=True)
+    note_scales: Callable[[Tensor], None] | None = field(default=None, kw_only=True)
+
+    @classmethod
+    def of(
+        cls,
+        run: Pass,
+        compute: Callable[[Contraction], Tensor],
+        note_scales: Callable[[Tensor], None] | None = None,
+    ) -> "Intercepted":
+        """Returns the pass with the arithmetic and the seed of `run`."""
+        return cls(
+            run.spec, run.formats, run.starts, run.seed, compute=compute, note_scales=note_scales
+        )
+
+    def apply_scales(self, sums: Tensor, scales: Tensor) -> None:
+        """Shows the scales to `note_scales`, and applies them."""
+        if self.note_scales:
+            self.note_scales(scales)
+        super().apply_scales(sums, scales)
+
+    def contract(
+        self, role: int, loops: Loops, a: Operand, b: Operand, bias: Operand | None = None
+    ) -> Tensor:
+        """Returns what `compute` makes of the contraction, with any intN stage as fixed point."""
+        run = replace(self, spec=self.spec.for_factors(a.format, b.format))
+        return self.compute(Contraction(run, role, loops, a, b, bias))
 
 
 def _offsets(group: Axes, indices: Tensor) -> Tensor:
