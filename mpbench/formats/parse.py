@@ -19,7 +19,7 @@ from mpbench.formats.keys import FORMAT_KEYS, SPEC_KEYS
 from mpbench.formats.matrix_units import BITS
 from mpbench.formats.mixed import check_sides, split_sides
 from mpbench.formats.multipliers import EXACT, RoundedMultiplier
-from mpbench.formats.names import named_format
+from mpbench.formats.names import INTEGER_SUM_BITS, named_format
 from mpbench.formats.options import Part
 from mpbench.formats.parts import (
     misplaced_sum,
@@ -37,6 +37,7 @@ MAX_GRID_SIZE = 1000
 
 _SEPARATOR = re.compile(r"([/@])")  # in a group, so that splitting keeps it
 _WIDTH_RANGES = re.compile(r"\be([0-9]+)(?:-([0-9]+))?m([0-9]+)(?:-([0-9]+))?\b")
+_INTEGER_RANGE = re.compile(r"(u?int)([0-9]+)-([0-9]+)\b")
 _BITS_RANGE = re.compile(r":bits([0-9]+)-([0-9]+)\b")
 
 
@@ -87,7 +88,7 @@ def format_with_key(key: str) -> Format:
 
 
 def expand_grid(entries: Iterable[str]) -> list[str]:
-    """Writes out a grid's ranges, such as `e5m2-10`.
+    """Writes out a grid's ranges, such as `e5m2-10` or `int8/int14-20`.
 
     Args:
         entries: Specs, whose parts may hold ranges.
@@ -129,6 +130,8 @@ def _expand_part(part: str, spec: str) -> list[str]:
     if bits and int(bits[1]) <= int(bits[2]) <= BITS[-1]:
         counts = range(int(bits[1]), int(bits[2]) + 1)
         return [part.replace(bits[0], f":bits{count}") for count in counts]
+    if integers := _INTEGER_RANGE.match(part):
+        return _expand_integers(integers, spec)
     widths = _WIDTH_RANGES.match(part)
     if not widths or "-" not in widths[0]:
         return [part]
@@ -143,6 +146,18 @@ def _expand_part(part: str, spec: str) -> list[str]:
         raise InputError(f"bad spec {spec!r}: {error}") from None
     options = part[widths.end() :]
     return [f"e{exp}m{man}{options}" for exp, man in itertools.product(exps, mans)]
+
+
+def _expand_integers(integers: re.Match[str], spec: str) -> list[str]:
+    """Writes out a part that starts with a range of integers, such as `int14-20:wrap`."""
+    family, low, high = integers[1], int(integers[2]), int(integers[3])
+    if not low <= high <= INTEGER_SUM_BITS[-1]:
+        raise InputError(
+            f"bad spec {spec!r}: a range runs from low to high, and up to "
+            f"{INTEGER_SUM_BITS[-1]} bits, as in 'int8/int14-20'"
+        )
+    options = integers.string[integers.end() :]
+    return [f"{family}{bits}{options}" for bits in range(low, high + 1)]
 
 
 @lru_cache(maxsize=4096)

@@ -124,3 +124,16 @@ def test_the_self_checks_reference_equals_mpfr(text):
         actual = reference.dot(pairs, bias, arithmetic, seed=5, index=index)
         expected = oracle.accumulate(pairs, spec, bias, seed=5, index=index)
         assert actual == expected or (math.isnan(actual) and math.isnan(expected))
+
+
+def test_a_grid_takes_ranges_of_integers():
+    assert expand_grid(["int8/int14-16:wrap"]) == [f"int8/int{n}:wrap" for n in (14, 15, 16)]
+    assert expand_grid(["int3-4@uint7-8"]) == [
+        "int3@uint7",
+        "int3@uint8",
+        "int4@uint7",
+        "int4@uint8",
+    ]
+    for bad in ("int8/int20-14", "int8/int14-9999999999", "int8-17"):
+        with pytest.raises(InputError, match="bad spec"):
+            expand_grid([bad])
