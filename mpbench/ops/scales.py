@@ -128,7 +128,7 @@ def split(
         return scaled
     if scale is not None:
         element = replace(element, rounding=RoundingMode.EVEN)
-        scaled = Scaled(blocks, element, scale.to(x.device).view(scaled.scale.shape))
+        scaled = replace(scaled, format=element, scale=scale.to(x.device).view(scaled.scale.shape))
     divisors = scaled.scale.expand_as(blocks)
     elements = combine(Operation.SCALE, blocks, divisors, element, seed, keep_zero_sign=False)
     if scaled.zero_point is not None:
@@ -136,6 +136,12 @@ def split(
         torch.maximum(elements, 0 - scaled.zero_point, out=elements)
         torch.minimum(elements, 2**target.bits - 1 - scaled.zero_point, out=elements)
     return replace(scaled, elements=elements)
+
+
+def find_scales(x: Tensor, target: Format, along: Along) -> Scaled:
+    """Returns the scales that `split` would find, beside elements that are not rounded yet."""
+    assert isinstance(target, ScaledFormat)
+    return _ROUTINES[target.scale](in_blocks(x, along.axis, target.block), target, along)
 
 
 def clipped(x: Tensor, target: ScaledFormat, along: Along) -> Tensor:
