@@ -1,6 +1,7 @@
 """Studies one layer in a model where it alone is simulated, so that its inputs are exact."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from torch import Tensor
@@ -17,6 +18,7 @@ from mpbench.conversion.audit import LayerCount
 from mpbench.conversion.routing import ROUTE
 from mpbench.formats import KernelFormat, TableFormat
 from mpbench.ops.precision import PLAIN_FLOAT32, Precision
+from mpbench.ops.requantisation import after_fused_activation
 from mpbench.tasks.base import Task
 
 _NEAR_WORST_DECIBELS = 6
@@ -64,6 +66,7 @@ def study_layer(
         fault = Fault(Part.VALUES, Cause.UNMEASURED)
     call_number = _first_harmed_call(name, alone, references)
     exact_call = exact.calls_of(name)[call_number]
+    expected = _as_layer_gives_it(exact_call.output, precisions)
     study = LayerStudy(
         name=name,
         macs=count.macs,
@@ -73,8 +76,8 @@ def study_layer(
         shares=tracer.errors.shares,
         excess=tracer.errors.excess,
         untraced=tracer.errors.untraced,
-        snr_alone=decibels(alone.calls_of(name)[call_number].output, exact_call.output),
-        snr_so_far=decibels(all_simulated.calls_of(name)[call_number].output, exact_call.output),
+        snr_alone=decibels(alone.calls_of(name)[call_number].output, expected),
+        snr_so_far=decibels(all_simulated.calls_of(name)[call_number].output, expected),
     )
     if not batch.loss_scale:
         return study
@@ -93,6 +96,14 @@ def study_layer(
         ),
         loss_scales=loss_scales,
     )
+
+
+def _as_layer_gives_it(output: Tensor | None, precisions: Mapping[str, Precision]) -> Tensor | None:
+    """Applies to float32's output any activation that is part of an integer layer's clamp."""
+    for precision in precisions.values():
+        if precision.forward.requant and output is not None:
+            return after_fused_activation(output, precision.format("output"))
+    return output
 
 
 def _measure_fitted_weights(

@@ -6,6 +6,7 @@ arithmetic and the seed of one forward or backward call.
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from mpbench.ops.operators.elementwise import is_weight
 from mpbench.ops.passes import BIAS, INPUT, OUTPUT, WEIGHT, Pass
 from mpbench.ops.precision import Precision
 from mpbench.ops.product_layer import BackwardCall, ProductLayer
+from mpbench.ops.requantisation import after_fused_activation
 from mpbench.ops.rounding import along_rows
 from mpbench.torch_internals import TorchDispatchMode, running_autograd_node
 
@@ -171,6 +173,9 @@ class Tracer(TorchDispatchMode):
                 layer, arithmetic, tensors[INPUT], tensors[WEIGHT], tensors.get(BIAS)
             )
 
+        if run.spec.requant:
+            run = replace(run, spec=run.spec.without_requant)
+            self._trace_requantisation(compute(run, operands), run.formats[OUTPUT])
         direction = _present_direction()
         # An operator such as pooling adds its values up as an einsum with a single weight of 1.
         # No operand is rounded in that einsum, so only its sums are traced.
@@ -180,6 +185,13 @@ class Tracer(TorchDispatchMode):
             return self._trace_product(direction, layer, run, {}, operands, compute, signal)
         passes = dict.fromkeys(operands, run)
         return self._trace_product(direction, layer, run, passes, operands, compute)
+
+    def _trace_requantisation(self, scaled_sums: Tensor, target: Format) -> None:
+        """Traces an integer layer's last step, as a rounding of its output."""
+        exact = after_fused_activation(scaled_sums, target)
+        if exact.numel():
+            rounded = round_along(exact, target, along_rows(exact, target, leading=1), seed=0)
+            self._add_direct_noise(Part.OUTPUTS, exact, rounded, target)
 
     def _trace_backward(
         self,
@@ -200,6 +212,7 @@ class Tracer(TorchDispatchMode):
         if not gradient.isfinite().all():
             self.errors.add_untraced("gradients that are not finite when they arrive")
         forward_run = Pass.from_key(forward_spec, _seed_value(forward_seed))
+        forward_run = replace(forward_run, spec=forward_run.spec.without_requant)
         run = Pass.from_key(spec, _seed_value(seed))
         operands = {
             OUTPUT: _nonfinite_as_zero(gradient),

@@ -21,7 +21,7 @@ from mpbench.formats import (
     registered_from_outside,
 )
 from mpbench.formats.entry_points import FORMAT_GROUP, MULTIPLIER_GROUP, installed
-from mpbench.formats.float_format import NAMED_FORMATS, fixed_point
+from mpbench.formats.float_format import NAMED_FORMATS, Requant, fixed_point
 from mpbench.formats.matrix_units import GPUS, find_instruction
 from mpbench.formats.names import FORMATS, named_format
 from mpbench.formats.product_tables import Circuit, Reading
@@ -52,7 +52,7 @@ _GRAMMAR = (
     "A product of integers may be an approximate multiplier: truncN, drumK, mitchell.",
     f"A sum may be intN, exact, quire, unit:termsN:bitsF, or a GPU: {', '.join(GPUS)}.",
     "Options follow a colon: sat nosub ftz rz ru rd ra ro sr srN chunkN treeN kahan biasN finite "
-    "blockN ceil wrap promoteN out-fp16 swapped.",
+    "blockN ceil wrap requant requant1 pertensor promoteN out-fp16 swapped.",
     "Your own: --formats mine=-1,0,1 and --multipliers cheap=FILE, or a suite's keys.",
     "`mpbench formats SPEC` spells one out, and plots its formats' precision.",
 )
@@ -207,10 +207,16 @@ def _meanings(spec: Spec) -> dict[str, str]:
     operands = {"operands": spec.operands.describe()}
     if spec.is_mixed:
         operands = {f"{role}s": side.describe() for role, side in spec.sides.items()}
-    return operands | {
+    meanings = operands | {
         "products": spec.accumulator.describe_products(spec.multiplier),
         "sums": spec.accumulator.describe(),
     }
+    if spec.requant:
+        times = "twice" if spec.requant is Requant.TWICE else "once"
+        meanings["outputs"] = (
+            f"{spec.operands.name}, by an int32 bias, multiplier and shift; rounded {times}"
+        )
+    return meanings
 
 
 def _instruction_lines(text: str, spec: Spec) -> dict[str, str]:

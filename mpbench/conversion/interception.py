@@ -21,7 +21,7 @@ from mpbench.conversion.kept import run_in_float32
 from mpbench.conversion.memory_formats import laid_out
 from mpbench.conversion.routing import ROUTE, THREAD, Call, Route, describe_layer, route_of
 from mpbench.errors import InputError, UnsupportedProductError
-from mpbench.formats.settings import DEFAULT_KINDS
+from mpbench.formats.settings import CALIBRATED_KINDS, DEFAULT_KINDS
 from mpbench.ops.operators.elementwise import is_weight
 from mpbench.ops.precision import PLAIN_FLOAT32, Precision
 from mpbench.ops.products import CannotSimulateError
@@ -144,6 +144,8 @@ def _handle(handler: Handler, func: Function, args: Args, kwargs: Kwargs) -> Any
     if THREAD.watcher and not THREAD.composite_precision:
         THREAD.watcher(Call(route.name, handler.kind, handler.function_name, tuple(args), kwargs))
     precision = THREAD.composite_precision or route.precisions.get(handler.kind, PLAIN_FLOAT32)
+    if handler.kind not in CALIBRATED_KINDS:  # which has no fixed scales for a multiplier
+        precision = precision.without_requant
     if not precision.is_float32:
         return _simulate_or_refuse(handler, layer, precision, args, kwargs)
     if not is_product:

@@ -15,6 +15,7 @@ from torch import nn
 from mpbench.conversion.routing import Route, route_of
 from mpbench.formats import Format
 from mpbench.formats.base import ChannelRanges, FixedRange, Range
+from mpbench.formats.settings import CALIBRATED_KINDS
 from mpbench.ops.precision import Precision
 from mpbench.torch_internals import Metadata
 
@@ -33,8 +34,10 @@ def calibratable(route: Route) -> dict[Slot, Format]:
     formats = {}
     for kind, precision in route.precisions.items():
         targets = {"output": precision.quantisers.get("output")}
-        if kind in ("conv", "linear"):
+        if kind in CALIBRATED_KINDS:
             targets["input"] = precision.format("input")
+            if precision.forward.requant:
+                targets["output"] = precision.format("output")
         for role, target in targets.items():
             if not (isinstance(target, Format) and target.can_calibrate):
                 continue

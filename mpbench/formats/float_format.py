@@ -6,7 +6,7 @@ its sums.
 """
 
 import math
-from dataclasses import astuple, dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from enum import StrEnum
 from typing import TYPE_CHECKING
 
@@ -50,6 +50,13 @@ class Underflow(StrEnum):
     GRADUAL = "gradual"
     NO_SUBNORMALS = "nosub"  # it rounds to zero or to the smallest normal value
     FLUSH = "ftz"  # it rounds as in GRADUAL, and then a subnormal result becomes zero
+
+
+class Requant(StrEnum):
+    """How an integer sum is rounded to the output's codes. Each value is a spec's option."""
+
+    TWICE = "requant"  # the high half of the product with the multiplier, and then the shift
+    ONCE = "requant1"
 
 
 _SUFFIXES = {Specials.NAN_ONLY: "fn", Specials.UNSIGNED_ZERO: "fnuz", Specials.NONE: "fn"}
@@ -314,16 +321,28 @@ class IntegerStage(FloatFormat):
     It is held as the fixed-point format whose step is the product of two of the operands' steps.
     """
 
-    @classmethod
-    def of(cls, bits: int, operands: Format, wraps: bool = False) -> "IntegerStage":
-        """Returns the intN stage with N = `bits`, for a spec with these operands."""
-        element = operands.element
-        return cls(*astuple(_counting_products(bits, element, element, wraps)))
+    requant: Requant | None = None  # for a sum that ends in the output's integer codes
 
     @classmethod
-    def from_description(cls, bits: int, fraction_bits: int, wraps: bool) -> "IntegerStage":
+    def of(
+        cls, bits: int, operands: Format, wraps: bool = False, requant: Requant | None = None
+    ) -> "IntegerStage":
+        """Returns the intN stage with N = `bits`, for a spec with these operands."""
+        element = operands.element
+        return cls(**asdict(_counting_products(bits, element, element, wraps)), requant=requant)
+
+    @classmethod
+    def from_description(
+        cls, bits: int, fraction_bits: int, wraps: bool, requant: str | None = None
+    ) -> "IntegerStage":
         """Returns the stage that a pickle describes."""
-        return cls(*astuple(replace(fixed_point(bits, fraction_bits), wraps=wraps)))
+        fields = asdict(replace(fixed_point(bits, fraction_bits), wraps=wraps))
+        return cls(**fields, requant=Requant(requant) if requant else None)
+
+    @property
+    def options(self) -> str:
+        """The text that says how it overflows and ends, such as `:wrap:requant`."""
+        return f"{super().options}:{self.requant}" if self.requant else super().options
 
     @property
     def name(self) -> str:
@@ -347,7 +366,11 @@ class IntegerStage(FloatFormat):
     def __reduce__(self) -> Reduction:
         # Outside a spec, its text would name the scaled format intN.
         return described(
-            "integer stage", bits=self.bits, fraction_bits=-self.step_exponent, wraps=self.wraps
+            "integer stage",
+            bits=self.bits,
+            fraction_bits=-self.step_exponent,
+            wraps=self.wraps,
+            requant=self.requant and self.requant.value,
         )
 
 
@@ -356,6 +379,8 @@ def as_integer_stage(stage: "KernelFormat", operands: Format) -> "KernelFormat":
 
     Any other stage is returned as it is.
     """
+    if stage.counts_codes:
+        return stage
     has_codes = operands.is_scaled and operands.element.has_integer_codes
     if not (has_codes and stage.is_fixed and stage.rounding is RoundingMode.EVEN):
         return stage

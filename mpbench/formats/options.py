@@ -10,6 +10,7 @@ from mpbench.formats.base import ChannelRanges, Range, abridged, check_fixed_ran
 from mpbench.formats.float_format import (
     MAX_RANDOM_BITS,
     SPECIALS_OPTIONS,
+    Requant,
     RoundingMode,
     Underflow,
 )
@@ -69,6 +70,7 @@ _PLAIN |= {
     for adder in matrix_units.Adder
     if adder is not matrix_units.Adder.ALIGNED
 }
+_PLAIN |= {rule.value: _Option("requantisation", {"requant": rule}) for rule in Requant}
 _COUNTED = {
     "sr": _CountedOption("rounding", "random_bits", range(1, MAX_RANDOM_BITS + 1)),
     "chunk": _CountedOption("way of summing", "chunk", range(1, MAX_COUNT + 1)),
@@ -124,6 +126,8 @@ class Part:
         field = next(iter(self._fields))
         if field in ("chunk", "tree", "kahan"):
             raise InputError("chunkN, treeN and kahan belong on the sum, if that is a format")
+        if field == "requant":
+            raise InputError("requant belongs on an integer sum, as in 'w8a8/int32:requant'")
         raise InputError(
             f"the option {self._text_of_field[field]!r} has no meaning for {self.name} here"
         )

@@ -15,6 +15,7 @@ from mpbench.errors import InputError
 from mpbench.formats.accumulators import SequentialSum
 from mpbench.formats.base import MAX_CHANNEL_RANGES, Format, Scale, abridged
 from mpbench.formats.float_format import as_integer_stage
+from mpbench.formats.integer_layers import checked_for_requant
 from mpbench.formats.keys import FORMAT_KEYS, SPEC_KEYS
 from mpbench.formats.matrix_units import BITS
 from mpbench.formats.mixed import check_sides, split_sides
@@ -171,6 +172,9 @@ def _parse_spec(text: str) -> Spec:
             spec = _read_mixed_spec(weight_text, input_text, stage_texts)
         if spec.table:
             spec.table.reading_for(spec.operands, spec.weight_format)
+        if spec.requant:
+            for role, side in spec.sides.items():
+                checked_for_requant(role, side)
     except InputError as error:
         raise InputError(abridged(f"bad spec {text!r}: {error}")) from None
     return spec

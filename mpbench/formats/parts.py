@@ -193,7 +193,8 @@ def _read_integer_multiplier(part: Part, operands: Format) -> Multiplier:
 
 
 def _read_integer_accumulator(part: Part, operands: Format) -> Accumulator:
-    return read_order(part, _read_integer_stage(part, operands))
+    stage = replace(_read_integer_stage(part, operands), **part.take("requant"))
+    return read_order(part, stage)
 
 
 def table_reader(circuit: Circuit) -> MultiplierReader:

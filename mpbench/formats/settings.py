@@ -19,6 +19,7 @@ OTHER_KINDS = ("norm", "pool", "softmax", "activation", "elementwise")
 DEFAULT_KINDS = (*PRODUCT_KINDS, "embedding")
 KINDS = (*DEFAULT_KINDS, *OTHER_KINDS)
 
+CALIBRATED_KINDS = ("conv", "linear")  # whose inputs get fixed ranges
 ROLES = ("input", "weight", "bias", "output", "gradient")
 _PASSES = ("spec", "backward")
 RULE_KEYS = (*_PASSES, *ROLES)

@@ -9,7 +9,7 @@ from functools import cached_property
 from mpbench.errors import InputError
 from mpbench.formats.accumulators import PYTORCH, Accumulator
 from mpbench.formats.base import Format
-from mpbench.formats.float_format import FLOAT32
+from mpbench.formats.float_format import FLOAT32, IntegerStage, Requant
 from mpbench.formats.keys import SPEC_KEYS
 from mpbench.formats.multipliers import EXACT, FormatChange, Multiplier
 from mpbench.formats.pickling import PickledAsText
@@ -78,10 +78,23 @@ class Spec(PickledAsText):
         """The multiplier, if it looks products up."""
         return self.multiplier if isinstance(self.multiplier, TableMultiplier) else None
 
+    @cached_property
+    def requant(self) -> Requant | None:
+        """How its integer sum is rounded to the output's codes, if it is."""
+        return self.sum.requant if isinstance(self.sum, IntegerStage) else None
+
+    @cached_property
+    def without_requant(self) -> "Spec":
+        """The same spec with its sum scaled in float32, and its output not rounded."""
+        if not isinstance(self.sum, IntegerStage):
+            return self
+        plain_sum = replace(self.sum, requant=None)
+        return replace(self, accumulator=self.accumulator.map_format(lambda _: plain_sum))
+
     @property
     def for_gradients(self) -> "Spec":
-        """The same spec for a backward pass, where exact products take a table's place."""
-        return self.with_exact_products if self.table else self
+        """The same spec for a backward pass: with exact products for a table's, and no requant."""
+        return (self.with_exact_products if self.table else self).without_requant
 
     @property
     def is_scaled(self) -> bool:

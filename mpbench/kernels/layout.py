@@ -6,7 +6,7 @@ A contraction is any sum of products, such as a matrix product or a convolution.
 import ctypes
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ ELEMENT_BYTES = 4  # operands and results are float32
 
 Ints = tuple[int, ...]
 
+_OUT, _BIAS = 2, 3  # among the tensors that a loop has strides for
 _I64 = ctypes.c_int64
 _U64 = ctypes.c_uint64
 _POINTER = ctypes.c_void_p
@@ -90,6 +91,17 @@ class Loops:
     terms: Axes
     b_start: int = 0  # where b's first element lies in its buffer
     padded: bool = False  # b holds padding
+
+    def with_bias_like_output(self) -> "Loops":
+        """Returns the loops for a bias that has a value for each sum, laid out as the result is."""
+
+        def changed(group: Axes) -> Axes:
+            duplicate = Axes.from_buffer_copy(group)
+            duplicate.stride[_BIAS] = group.stride[_OUT]
+            return duplicate
+
+        batch, rows, columns = map(changed, (self.batch, self.rows, self.columns))
+        return replace(self, batch=batch, rows=rows, columns=columns)
 
 
 @dataclass(frozen=True, eq=False)

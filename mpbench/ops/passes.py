@@ -37,7 +37,7 @@ class Pass:
     """
 
     spec: Spec
-    formats: tuple[Format, ...]  # by role; that of OUTPUT is for the gradient that enters
+    formats: tuple[Format, ...]  # by role; OUTPUT's is for a gradient, or for `:requant`
     starts: bool = False  # the bias is the initial value of each sum
     seed: int = 0
 
@@ -86,17 +86,50 @@ class Pass:
     def contract(
         self, role: int, loops: Loops, a: Operand, b: Operand, bias: Operand | None = None
     ) -> Tensor:
-        """Returns the output, or the gradient of the operand with `role`, from staged operands."""
-        seed = self.seed + _FIRST_SUM_SEED + role
+        """Returns the output, or the gradient of the operand with `role`, from staged operands.
+
+        Under `:requant` the result is in float64, which holds each integer sum whole.
+        """
+        if self.spec.requant:
+            return self.whole_sums(role, loops, a, b)
+        return self._launch(role, loops, a, b, bias)
+
+    def whole_sums(self, role: int, loops: Loops, a: Operand, b: Operand) -> Tensor:
+        """Returns a contraction's sums in float64, with all the bits of a wide integer sum.
+
+        A kernel rounds its results to float32. Where that may have lost bits, a second launch takes
+        each result off its own sum, which leaves those bits.
+        """
+        nearest = self._launch(role, loops, a, b, bias=None)
+        sum_format = self.spec.for_factors(a.format, b.format).sum
+        assert sum_format is not None
+        step = sum_format.step_exponent
+        limit = 2.0 ** (FLOAT32.precision + step)
+        if not (sum_format.is_fixed and (nearest.abs() >= limit).any()):
+            return nearest.double()
+        # Float32's precision, in whole steps of the sum.
+        result_format = FloatFormat(5, FLOAT32.man, own_bias=1 - FLOAT32.man - step)
+        negated = Operand(0 - nearest, result_format)
+        return nearest.double() + self._launch(role, loops.with_bias_like_output(), a, b, negated)
+
+    def _launch(
+        self, role: int, loops: Loops, a: Operand, b: Operand, bias: Operand | None
+    ) -> Tensor:
+        seed = self.sum_seed(role)
         if bias is None:
             arithmetic = Arithmetic(a.format, b.format, self.spec)
             return contract(loops, arithmetic, a.tensor, b.tensor, bias=None, seed=seed)
         arithmetic = Arithmetic(a.format, b.format, self.spec, bias.format, self.starts)
         return contract(loops, arithmetic, a.tensor, b.tensor, bias.tensor, seed)
 
+    def sum_seed(self, role: int) -> int:
+        """Returns the seed of the sums that make the output, or an operand's gradient."""
+        return self.seed + _FIRST_SUM_SEED + role
+
     def apply_scales(self, sums: Tensor, scales: Tensor) -> None:
         """Multiplies the result of the last `contract`, in place, by its operands' scales."""
-        sums.mul_(scales)
+        if not self.spec.requant:  # whose multiplier and shift stand for the scales
+            sums.mul_(scales)
 
     def bias_gradient(self, loops: Loops, gradient: Operand) -> Tensor:
         """Sums a staged gradient, as a contraction whose other factor is 1."""

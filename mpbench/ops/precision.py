@@ -15,6 +15,7 @@ from torch import Tensor
 
 from mpbench.errors import InputError
 from mpbench.formats import FLOAT32, Format, Spec, parse_spec
+from mpbench.formats.integer_layers import checked_for_requant
 from mpbench.formats.mixed import backward_spec
 from mpbench.formats.names import NATIVE_ENTRY
 from mpbench.formats.numbers import Number, format_of, spec_of
@@ -29,6 +30,7 @@ Quantiser = Format | TensorFunction
 Quant = Number | tuple[Number, str] | TensorFunction  # a quantiser, as a user gives it
 
 _OPERANDS = ("input", "weight", "bias")
+_INTEGER_ROLES = ("input", "weight", "output")  # under `:requant`
 
 
 def round_to(x: Tensor, target: Format, leading: int = 0) -> Tensor:
@@ -128,6 +130,12 @@ class Precision:
     loaded_weight: LoadedWeight | None = field(default=None, compare=False)
     # The roles whose range came from calibration, and may be replaced. A user's own range holds.
     calibrated_roles: frozenset[str] = field(default=frozenset(), compare=False)
+
+    def __post_init__(self) -> None:
+        if self.forward.requant:
+            for role in _INTEGER_ROLES:
+                if role in self.quantisers:
+                    checked_for_requant(role, self.quantisers[role])
 
     def __reduce__(self) -> Reduction:
         quantisers = {
@@ -232,8 +240,27 @@ class Precision:
 
     @property
     def takes_byte_codes(self) -> bool:
-        """Whether an image's own bytes can be its input. A table multiplier needs its own codes."""
-        return self.format("input").has_byte_codes and not self.forward.table
+        """Whether an image's own bytes can be its input.
+
+        A table multiplier needs its own codes, and `:requant` can take no mean off in float32.
+        """
+        takes_any_codes = not (self.forward.table or self.forward.requant)
+        return self.format("input").has_byte_codes and takes_any_codes
+
+    @cached_property
+    def without_requant(self) -> "Precision":
+        """The same with its sum scaled in float32, and no output range but the user's own."""
+        if not self.forward.requant:
+            return self
+        quantisers = {**self.quantisers, "input": self.format("input")}
+        if "output" in self.calibrated_roles or not self.format("output").calibrated:
+            quantisers.pop("output", None)
+        return replace(
+            self,
+            forward=self.forward.without_requant,
+            quantisers=quantisers,
+            calibrated_roles=self.calibrated_roles - {"output"},
+        )
 
     def format(self, role: str) -> Format:
         """Returns the format that a kernel takes a tensor in: float32, if a function rounds it."""
@@ -245,8 +272,12 @@ class Precision:
             quantiser = self.forward.bias_format
         elif role == "weight":
             quantiser = self.forward.weight_format
+        elif role == "output" and self.forward.requant:
+            quantiser = self.format("input").with_range(None)
         else:
             quantiser = self.forward.operands
+        if self.forward.requant and role in _INTEGER_ROLES:
+            return checked_for_requant(role, quantiser)
         return FLOAT32 if callable(quantiser) else quantiser
 
     def rounded(self, role: str, x: Tensor) -> Tensor:
@@ -323,7 +354,7 @@ class Precision:
         on_gradient = self.quantisers.get("gradient")
         if callable(on_gradient) and out.requires_grad:
             out.register_hook(on_gradient)
-        return self.finish(out)
+        return out if self.forward.requant else self.finish(out)  # which has rounded it already
 
     def finish(self, out: Tensor) -> Tensor:
         """Rounds a layer's output, if it has a quantiser."""
@@ -340,7 +371,8 @@ class Precision:
             inputs, weights = self.format("input"), self.format("weight")
             spec.table.reading_for(inputs, weights)
             spec = spec.with_sides(input=inputs, weight=weights)
-        forward = Pass(spec, (*forward_formats, self.forward.operands))
+        output = self.format("output") if spec.requant else self.forward.operands
+        forward = Pass(spec, (*forward_formats, output))
         backward_formats = [self.backward.operands] * len(_OPERANDS)
         backward = Pass(
             self.backward.for_gradients.unmixed, (*backward_formats, self.format("gradient"))

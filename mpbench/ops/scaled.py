@@ -1,7 +1,8 @@
 """Runs any product in a pass, whose operands may be in scaled formats.
 
 With `/fp32` such operands are rounded, multiplied back by their scales, and go to the layer as
-float32. With any other sum the kernels add up elements, and the scales follow in float32.
+float32. With any other sum the kernels add up elements, and the scales follow in float32, or under
+`:requant` in integers.
 """
 
 from dataclasses import replace
@@ -13,6 +14,7 @@ from torch import Tensor
 from mpbench.formats import FLOAT32, ScaledFormat, Spec
 from mpbench.ops.passes import BIAS, INPUT, OUTPUT, WEIGHT, Pass, for_pytorch
 from mpbench.ops.product_layer import BackwardCall, ProductLayer
+from mpbench.ops.requantisation import requantised
 from mpbench.ops.rounding import clipped_operand, round_operand
 from mpbench.ops.scaled_sums import Factor
 
@@ -46,11 +48,14 @@ def forward(
         x = _rounded_if_scaled(layer, this_pass, INPUT, x)
         weight = _rounded_if_scaled(layer, this_pass, WEIGHT, weight)
         return layer.forward(_without_scales(this_pass, _ON_PYTORCH), x, weight, bias)
+    if bias is not None:
+        bias = for_pytorch(_without_scales(this_pass, _ON_PYTORCH).operand(bias, BIAS))
+    if this_pass.spec.requant:
+        return requantised(layer, this_pass, x, weight, bias, weight_scale).values()
     weight_factor = replace(Factor.of(this_pass, WEIGHT, weight), scale=weight_scale)
     out = layer.scaled_output(this_pass, Factor.of(this_pass, INPUT, x), weight_factor)
     if bias is not None:
-        rounded_bias = for_pytorch(_without_scales(this_pass, _ON_PYTORCH).operand(bias, BIAS))
-        out += layer.broadcast_bias(rounded_bias, out)
+        out += layer.broadcast_bias(bias, out)
     return out.detach()  # so that it is no view, which a caller could not change in place
 
 
@@ -63,6 +68,10 @@ def backward(
     """
     if not (call.forward_pass.is_scaled or call.backward_pass.is_scaled):
         return layer.backward(call)
+    if call.forward_pass.spec.requant and call.x.numel() and call.weight.numel():
+        integers = requantised(layer, call.forward_pass, call.x, call.weight, call.bias)
+        is_clamped = integers.codes != integers.unclamped
+        call = replace(call, gradient=call.gradient.masked_fill(is_clamped, 0))
     gradients = _straight_through(layer, call, loaded_weight)
     operands = compress([(INPUT, call.x), (WEIGHT, call.weight), (BIAS, call.bias)], call.wanted)
     for gradient, (role, operand) in zip(gradients, operands, strict=True):

@@ -253,6 +253,8 @@ def _simulation_steps(
         layer={name: _parsed(LayerSettings.parse, text) for name, text in config.layer.items()},
         ops=tuple(config.ops),
     )
+    if conversion.requantises and config.mode == "eval":  # or every normalisation stays in float32
+        config = config.model_copy(update={"fold_bn": True})
     steps = [*_opening_steps(config), conversion]
     if config.opt_spec:
         steps.append(RoundOptimizer(_parsed(OptimizerFormats.parse, config.opt_spec)))

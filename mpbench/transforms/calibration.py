@@ -6,7 +6,7 @@ tensor's role, as ("conv", "input") does.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from numbers import Real
 from typing import Any
@@ -16,14 +16,18 @@ from torch import Tensor, nn
 from mpbench.conversion.convert import route_all, settle
 from mpbench.conversion.copies import Model, copy_of
 from mpbench.conversion.ranges import Slot, calibratable, ranges_of, set_ranges
-from mpbench.conversion.routing import Route, route_of
+from mpbench.conversion.routing import Operator, Route, route_of
 from mpbench.errors import InputError, nearest
 from mpbench.formats import Format
 from mpbench.formats.base import FixedRange
+from mpbench.formats.settings import CALIBRATED_KINDS
 from mpbench.ops.precision import PLAIN_FLOAT32, Precision
 from mpbench.ops.scales import has_channel_scales
 from mpbench.torch_internals import AnyConvolution
+from mpbench.transforms.base import Fitting, Working
 from mpbench.transforms.calibration_batches import BatchReservoir, inputs_of_batches
+from mpbench.transforms.dataflow import trace_dataflow
+from mpbench.transforms.handovers import Handover, find_handovers, requantising, share_ranges
 from mpbench.transforms.model_inputs import ModelInputs, measuring
 from mpbench.transforms.observers import Observer
 from mpbench.transforms.omissions import warn_of_layers
@@ -78,8 +82,7 @@ def calibrate(
     settings = FitSettings(parse_steps(steps), method, percentile)
     _check_settings(model, settings, samples)
     calibrated = copy_of(model)
-    float32_model = copy_of(model).eval()
-    route_all(float32_model, precisions={})  # which puts every layer back in float32
+    float32_model = _in_float32(model)
     kept = BatchReservoir(samples if settings.steps else 0)
     with measuring(model):
         calls = map(kept.offer, inputs_of_batches(float32_model, batches))
@@ -92,17 +95,45 @@ def calibrate(
     if not settings.steps:
         return calibrated
     _check_enough_samples(kept.sample_count)
-    fitted = fit_layers(calibrated, kept.batches, settings, working_on_terminal)
+    fitted = fit_calibrated(calibrated, kept.batches, settings, working_on_terminal)
     omissions = omissions_in_fit(fitted)
     warn_of_layers("the post-training steps cannot fit these layers", omissions.layers)
     warn_of_layers("these steps harmed the model's outputs, and were dropped", omissions.steps)
     return fitted
 
 
+def fit_calibrated(
+    model: Model,
+    batches: Sequence[ModelInputs],
+    settings: FitSettings,
+    working: Working,
+    purpose: Fitting = Fitting.DEPLOYED,
+) -> Model:
+    """Does what `fit_layers` does, and then fixes the outputs of any `:requant` layers anew."""
+    fitted = fit_layers(model, batches, settings, working, purpose)
+    if settings.method != "dynamic" and requantising(_routes(fitted)):
+        with measuring(model):
+            _fix_ranges(fitted, _in_float32(fitted), iter(batches), settings, is_fitted=True)
+    return fitted
+
+
+def _in_float32(model: nn.Module) -> nn.Module:
+    float32_model = copy_of(model).eval()
+    route_all(float32_model, precisions={})
+    return float32_model
+
+
 def _fix_ranges(
-    model: nn.Module, float32_model: nn.Module, calls: Iterator[ModelInputs], settings: FitSettings
+    model: nn.Module,
+    float32_model: nn.Module,
+    calls: Iterator[ModelInputs],
+    settings: FitSettings,
+    is_fitted: bool = False,
 ) -> list[str]:
-    """Sets a model's ranges from what its float32 copy sees. Names the layers that saw zeros."""
+    """Sets a model's ranges from what its float32 copy sees. Names the layers that saw zeros.
+
+    A fitted model keeps the ranges that it has, but for the outputs of `:requant` layers.
+    """
     first_call = next(calls)
     # Rules for the first and last layers take effect only once the model has had an input.
     settle(model, first_call.args, first_call.kwargs)
@@ -112,14 +143,24 @@ def _fix_ranges(
         for route in routes.values():
             set_ranges(route, {})
         return []
-    all_calls = chain([first_call], calls)
-    observers = _observe(float32_model, routes, all_calls, settings.method, settings.percentile)
-    saw_only_zeros = []
+    handovers = {}
+    if requantising(routes):
+        handovers = find_handovers(trace_dataflow(float32_model, first_call), routes)
+    observers = {
+        name: _observers(route, handovers, settings, is_fitted) for name, route in routes.items()
+    }
+    route_all(float32_model, {name: _observing_precisions(observers[name]) for name in routes})
+    for inputs in chain([first_call], calls):
+        inputs.run(float32_model)
+    ranges = {name: ranges_of(route) if is_fitted else {} for name, route in routes.items()}
+    for name in routes:
+        ranges[name] |= _chosen_ranges(observers[name])
+    share_ranges(ranges, handovers, routes)
     for name, route in routes.items():
-        set_ranges(route, _chosen_ranges(observers[name]))
-        if any(observer.saw_only_zeros for observer in observers[name].values()):
-            saw_only_zeros.append(name)
-    return saw_only_zeros
+        set_ranges(route, ranges[name])
+    return [
+        name for name in routes if any(each.saw_only_zeros for each in observers[name].values())
+    ]
 
 
 def uncalibrated_layers(model: nn.Module) -> list[str]:
@@ -146,7 +187,7 @@ def scaled_inputs(model: nn.Module) -> dict[tuple[str, str], Format]:
     """Returns the input formats that can have a range, by layer and by kind: `conv` or `linear`."""
     formats = {}
     for name, route in _routes(model).items():
-        for kind in ("conv", "linear"):
+        for kind in CALIBRATED_KINDS:
             target = route.precisions.get(kind, PLAIN_FLOAT32).format("input")
             if target.can_calibrate:
                 formats[name, kind] = target
@@ -180,26 +221,19 @@ def _routes(model: nn.Module) -> dict[str, Route]:
     return {name: route for name, route in routes.items() if route is not None}
 
 
-def _observe(
-    float32_model: nn.Module,
-    routes: Mapping[str, Route],
-    calls: Iterable[ModelInputs],
-    method: str,
-    percentile: float,
-) -> dict[str, dict[Slot, Observer]]:
-    """Runs the model on `calls`, and returns each slot's observer, by layer.
-
-    The observers are left attached to `float32_model`.
-    """
+def _observers(
+    route: Route, handovers: Mapping[Operator, Handover], settings: FitSettings, is_fitted: bool
+) -> dict[Slot, Observer]:
+    """Returns an observer for each of a layer's slots that needs a range."""
     observers = {}
-    for name, route in routes.items():
-        observers[name] = {
-            slot: Observer(target, method, percentile)
-            for slot, target in calibratable(route).items()
-        }
-    route_all(float32_model, {name: _observing_precisions(observers[name]) for name in routes})
-    for inputs in calls:
-        inputs.run(float32_model)
+    for (kind, role), target in calibratable(route).items():
+        handover = handovers.get(Operator(route.name, kind))
+        if handover and role == "output":
+            # The largest logits are the ones that matter, so none of them is cut.
+            method = "minmax" if handover.is_result else settings.method
+            observers[kind, role] = Observer(target, method, settings.percentile, handover.clamp)
+        elif not is_fitted:
+            observers[kind, role] = Observer(target, settings.method, settings.percentile)
     return observers
 
 

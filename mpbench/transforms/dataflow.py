@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from mpbench.conversion.adjustments import operands_first
+from mpbench.conversion.adjustments import channel_axis, operands_first
 from mpbench.conversion.handlers import function_name
 from mpbench.conversion.routing import THREAD, Call
 from mpbench.torch_internals import tree_leaves
@@ -23,23 +23,29 @@ class Node:
         function: Its name, without the underscore of an in-place form.
         parameters: The names of the model's parameters among its arguments.
         sources: The calls that made its other tensors, as far as they are known.
+        settings: Its arguments that are no tensors, in order.
         layer: For a convolution or linear layer, the name of the layer that it belongs to.
         kind: For those, `conv` or `linear`.
         weight: For those, the name of the parameter that is its weight, if one is.
         bias: Likewise for its bias.
+        input_channels: For those, how many its input has.
         elements: The size of its result.
         readers: How often that result is used.
+        read_by: The calls that use it. To return it from the model is a use with no call.
     """
 
     function: str
     parameters: list[str]
     sources: list["Node"] = field(repr=False)
+    settings: list[object] = field(default_factory=list)
     layer: str | None = None
     kind: str = ""
     weight: str | None = None
     bias: str | None = None
+    input_channels: int = 0
     elements: int = 0
     readers: int = 0
+    read_by: list["Node"] = field(default_factory=list, repr=False)
 
 
 @dataclass(frozen=True)
@@ -91,17 +97,22 @@ class _Recorder(TorchFunctionMode):
         results = tensors_in(output)
         if not results and name != "__setitem__":  # only a look at a shape
             return output
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        node = Node(name.removesuffix("_"), *self.read(tensors))
+        leaves = tree_leaves((args, kwargs))
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        settings = [leaf for leaf in leaves if not isinstance(leaf, Tensor)]
+        node = Node(name.removesuffix("_"), *self.read(tensors), settings)
+        for source in node.sources:
+            source.read_by.append(node)
         for result in results:
             self._makers[result] = node
             node.elements += result.numel()
         if self._expected is not None and self._expected.function == name:
-            (_, weight, bias, *_), _ = operands_first(args, kwargs)
+            (x, weight, bias, *_), _ = operands_first(args, kwargs)
             node.layer = self._expected.name
             node.kind = self._expected.kind
             node.weight = self._parameter_names.get(id(weight))
             node.bias = self._parameter_names.get(id(bias))
+            node.input_channels = x.shape[channel_axis(weight)]
             self.dataflow.products.append(node)
             self._expected = None
         return output

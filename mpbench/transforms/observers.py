@@ -43,11 +43,14 @@ def choose_range(
 class Observer:
     """Stands in a quantiser's place, and notes the finite values that pass through unchanged.
 
-    Its arguments are those of `choose_range`.
+    Its arguments are those of `choose_range`, and the ends of any `clamp` that comes next.
     """
 
-    def __init__(self, target: Format, method: str, percentile: float) -> None:
+    def __init__(
+        self, target: Format, method: str, percentile: float, clamp: Range | None = None
+    ) -> None:
         self.target = target
+        self._clamp = clamp
         self._method = method
         self._percentile = percentile
         # By the number of channels, or None for whole tensors. There are several only if one
@@ -61,7 +64,7 @@ class Observer:
 
     def __call__(self, x: Tensor) -> Tensor:
         """Notes the values of `x` as a whole, and returns it."""
-        self.note(x, by_channel=False)
+        self.note(x.clamp(*self._clamp) if self._clamp else x, by_channel=False)
         return x
 
     def note(self, x: Tensor, by_channel: bool) -> None:

@@ -104,8 +104,16 @@ class _Conversion(Transform):
         return True
 
     @property
+    def requantises(self) -> bool:
+        """Whether some layer has a spec with `:requant`."""
+        specs = (settings.spec for settings in (self.default, *self.rules.values()))
+        return any(spec and spec.requant for spec in specs)
+
+    @property
     def has_scales_to_calibrate(self) -> bool:
         """Whether some layer's input or output has a scale, and no range of the user's."""
+        if self.requantises:
+            return True
         activations: list[Format | None] = []
         for settings in (self.default, *self.rules.values()):
             operands = settings.spec.operands if settings.spec else None
@@ -246,10 +254,9 @@ class Calibrate(Transform):
         return self._calibrated(model, context)
 
     def _calibrated(self, model: nn.Module, context: Context) -> nn.Module:
-        from mpbench.transforms.calibration import calibrate
+        from mpbench.transforms.calibration import calibrate, fit_calibrated
         from mpbench.transforms.calibration_batches import inputs_of_batches
         from mpbench.transforms.model_inputs import measuring
-        from mpbench.transforms.post_training.fitting import fit_layers
         from mpbench.transforms.post_training.layer_fit import FitSettings
 
         settings = FitSettings(self.steps, self.calibration, self.percentile or 100)
@@ -261,7 +268,7 @@ class Calibrate(Transform):
             return model
         with measuring(model):
             inputs = list(inputs_of_batches(model, batches))
-        return fit_layers(model, inputs, settings, context.working, context.fitting)
+        return fit_calibrated(model, inputs, settings, context.working, context.fitting)
 
     def notes(self, model: nn.Module) -> list[str]:
         """Names the layers that the samples never reached, and those that could not be fitted."""

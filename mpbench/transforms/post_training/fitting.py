@@ -5,7 +5,7 @@ layer is fitted to what reached it, and they go on with the fitted layer. So mem
 layer's activations, however many layers there are.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic
 
@@ -23,17 +23,19 @@ from mpbench.conversion.adjustments import (
 from mpbench.conversion.convert import route_all, settle
 from mpbench.conversion.copies import Model, copy_of
 from mpbench.conversion.ranges import tie_ranges_to_weights
-from mpbench.conversion.routing import ROUTE, Call
+from mpbench.conversion.routing import ROUTE, Call, Operator, route_of
 from mpbench.errors import InputError
+from mpbench.formats import Spec
 from mpbench.transforms.base import Fitting, Working
 from mpbench.transforms.dataflow import Dataflow, Node, trace_dataflow
+from mpbench.transforms.handovers import requantising
 from mpbench.transforms.model_inputs import ModelInputs, measuring, tensors_in
 from mpbench.transforms.post_training.fittable import (
     fittable_products,
     fitting_work,
     simulated_products,
 )
-from mpbench.transforms.post_training.gain_folding import with_gains_folded
+from mpbench.transforms.post_training.gain_folding import foldable_layers, with_gains_folded
 from mpbench.transforms.post_training.layer_fit import FitSettings, LayerFit
 from mpbench.transforms.post_training.lockstep import PausingRun, freeing_large_blocks, pausing_runs
 from mpbench.transforms.post_training.product import Product
@@ -72,18 +74,23 @@ def fit_layers(
     direct = copy_of(model).eval()
     with measuring(model), freeing_large_blocks():
         settle(direct, batches[0].args, batches[0].kwargs)
+        integer_layers = _set_requant_aside(direct)
         float32_model = copy_of(direct)
         route_all(float32_model, precisions={})
         for copied, weight in zip(float32_model.parameters(), direct.parameters(), strict=True):
             copied.data = weight.data  # which saves memory, since neither is ever written
         dataflow = trace_dataflow(float32_model, batches[0])
-        fit = _Fit(direct, float32_model, dataflow, batches, working)
+        unequalized = {layer for layer, _ in integer_layers}
+        if unequalized and "equalize" in settings.steps:  # integers alone can apply no gain
+            unequalized -= foldable_layers(direct, dataflow, batches[0])
+        fit = _Fit(direct, float32_model, dataflow, batches, working, unequalized)
         if purpose is Fitting.EACH_ALONE:
             fitted = fit.layer_by_layer(settings, each_alone=True)
         else:
             fitted = fit.if_helpful(settings)
     if purpose is Fitting.DEPLOYED:
         fitted = with_gains_folded(fitted, dataflow, batches[0])
+    _restore_requant(fitted, integer_layers)
     for module, original in zip(fitted.modules(), model.modules(), strict=True):
         module.training = original.training
     return fitted
@@ -92,6 +99,26 @@ def fit_layers(
 def omissions_in_fit(model: nn.Module) -> FitOmissions:
     """Says what the post-training steps left undone in a model."""
     return FitOmissions(**vars(model).get(_OMISSIONS, {}))
+
+
+def _set_requant_aside(model: nn.Module) -> dict[Operator, Spec]:
+    """Takes `:requant` off a model's layers, in place, and returns the specs that had it.
+
+    An output's range depends on the next layer's fit, so it can only be fixed afterwards.
+    """
+    routes = {name: route for name, layer in model.named_modules() if (route := route_of(layer))}
+    specs = {}
+    for name, kind in requantising(routes):
+        route = routes[name]
+        specs[Operator(name, kind)] = route.precisions[kind].forward
+        route.precisions = {**route.precisions, kind: route.precisions[kind].without_requant}
+    return specs
+
+
+def _restore_requant(model: nn.Module, specs: Mapping[Operator, Spec]) -> None:
+    for (name, kind), spec in specs.items():
+        route = vars(model.get_submodule(name))[ROUTE]
+        route.precisions = {**route.precisions, kind: replace(route.precisions[kind], forward=spec)}
 
 
 def _check_samples(batches: Sequence[ModelInputs]) -> None:
@@ -113,6 +140,7 @@ class _Fit(Generic[Model]):
     dataflow: Dataflow
     batches: Sequence[ModelInputs]
     working: Working
+    unequalized: Collection[str]  # the layers that may get no gain
 
     def if_helpful(self, settings: FitSettings) -> Model:
         """Returns the fitted model, unless its outputs are further from float32's than before.
@@ -147,7 +175,8 @@ class _Fit(Generic[Model]):
             pausing_runs(fitted, [] if each_alone else self.batches, waiting) as runs,
         ):
             for name, product in products.items():
-                if _fit_layer(fitted, product, runs or reference_runs, reference_runs, settings):
+                allowed = _without_equalize(settings) if name in self.unequalized else settings
+                if _fit_layer(fitted, product, runs or reference_runs, reference_runs, allowed):
                     del unfitted[name]
                 waiting.remove(name)
                 advance(work[name])
@@ -174,10 +203,14 @@ def _fit_layer(
     if not samples.held_out:
         return False
     if adjustment(layer, INPUT_ROTATION) is not None:  # by an earlier fit; no gain can follow it
-        settings = replace(settings, steps=tuple(set(settings.steps) - {"equalize"}))
+        settings = _without_equalize(settings)
     direct = _direct_cast(layer, calls[0][0])
     _put_in_place(model, node, direct, LayerFit(direct, samples, settings).best_version())
     return True
+
+
+def _without_equalize(settings: FitSettings) -> FitSettings:
+    return replace(settings, steps=tuple(step for step in settings.steps if step != "equalize"))
 
 
 def _input_pair(layer: nn.Module, call: Call, reference_call: Call) -> InputPair:

@@ -11,7 +11,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from mpbench.conversion.adjustments import ADDED_BIAS, INPUT_GAIN, adjustment, set_adjustment
+from mpbench.conversion.adjustments import (
+    ADDED_BIAS,
+    INPUT_GAIN,
+    adjustment,
+    can_adjust,
+    layers_with,
+    set_adjustment,
+)
 from mpbench.conversion.copies import Model, copy_of
 from mpbench.conversion.routing import route_of
 from mpbench.formats import FLOAT32, Scale
@@ -52,6 +59,21 @@ def with_gains_folded(model: Model, dataflow: Dataflow, example: ModelInputs) ->
     if not folds:
         return model
     return _with_harmless(model, folds, example, _outputs(model, example))
+
+
+def foldable_layers(model: nn.Module, dataflow: Dataflow, example: ModelInputs) -> set[str]:
+    """Names the layers whose gain would be folded, from a trial with gains that are made up."""
+    trial = copy_of(model)
+    generator = torch.Generator().manual_seed(0)
+    tried = set()
+    for product in dataflow.products:
+        assert product.layer is not None
+        layer = trial.get_submodule(product.layer)
+        if product.weight is not None and can_adjust(layer) and _producer_of(product):
+            gain = torch.randint(-1, 2, (product.input_channels,), generator=generator).exp2()
+            set_adjustment(layer, INPUT_GAIN, gain.to(trial.get_parameter(product.weight)))
+            tried.add(product.layer)
+    return tried - set(layers_with(with_gains_folded(trial, dataflow, example), INPUT_GAIN))
 
 
 def _rounds_other_operators(model: nn.Module) -> bool:
