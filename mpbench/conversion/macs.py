@@ -56,6 +56,13 @@ def pytorch_macs(name: str, args: Sequence[Any], out: Any) -> int:
     return 0
 
 
+def is_counted_roughly(name: str) -> bool:
+    """Tells whether an operation that has MACs is one of the rarer kernels, with too few."""
+    is_matrix_product = name in _MATRIX_PRODUCTS or name in _PRODUCTS_WITH_ADDEND
+    is_convolution = name in ("convolution", "_convolution", "convolution_backward")
+    return not (is_matrix_product or is_convolution or name.startswith("_scaled_dot_product"))
+
+
 def possible_kinds(name: str) -> set[str]:
     """Returns which of conv, linear and matmul can reach the dispatcher under this name."""
     if name in _MATRIX_PRODUCTS or name in _PRODUCTS_WITH_ADDEND:
