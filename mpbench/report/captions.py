@@ -4,8 +4,9 @@ from collections import Counter
 from textwrap import shorten
 
 from mpbench.report.method_captions import method_captions
+from mpbench.report.rows import Row
 from mpbench.report.sections import Section
-from mpbench.report.summary import MULTIPLIER_ERROR, NOISE_MARK, SHARED_MARK, Line, Summary
+from mpbench.report.summary import ENERGY, MULTIPLIER_ERROR, NOISE_MARK, SHARED_MARK, Line, Summary
 from mpbench.suite.columns import FINE_TUNED
 
 
@@ -23,6 +24,7 @@ def captions(section: Section, summary: Summary) -> list[str]:
     sentences += _preprocessing(lines)
     sentences += _settings(lines)
     sentences += method_captions(summary)
+    sentences += _energy(section)
     if MULTIPLIER_ERROR in summary.telling_figures():
         sentences.append("A multiplier's mean error is that of its products, over its whole table.")
     if any(line.has_several_seeds for line in lines):
@@ -51,6 +53,30 @@ def _measurement(section: Section) -> str:
     size = f"{row.measurements.samples:,} samples of " if row.measurements.samples else ""
     ending = f"; {section.task.caption}" if section.task.caption else ""
     return f"{verb} on {size}{row.cell.dataset}{ending}."
+
+
+def _energy(section: Section) -> list[str]:
+    """Says what the energy is, and where its figures are from."""
+    priced = [row for row in section.rows if row.energy_uj is not None]
+    if not priced:
+        return []
+    sources = list(dict.fromkeys(row.energy_source for row in priced))
+    sentences = [
+        f"Energy ({ENERGY.heading}, microjoules a sample) is an estimate of the arithmetic alone, "
+        f"from {' or '.join(sources)}."
+    ]
+    if len(sources) > 1:
+        sentences.append("Energies from different tables do not compare; see energy_source.")
+    if any(_is_integer_without_sum(row) for row in priced):
+        sentences.append("Integers with no sum of their own are charged a 32-bit integer add.")
+    if any(row.bits and row.energy_uj is None for row in section.rows):
+        sentences.append("It is empty where the table has no figure; --energy takes yours.")
+    return [" ".join(sentences)]
+
+
+def _is_integer_without_sum(row: Row) -> bool:
+    adders = {count.datapath.adder for count in row.measurements.mac_counts}
+    return "int32" in adders and row.cell.arithmetic.sum == "pytorch"
 
 
 def _preprocessing(lines: list[Line]) -> list[str]:

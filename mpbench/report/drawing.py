@@ -8,9 +8,11 @@ from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
 from mpbench.report.terminal import printable
+from mpbench.tasks.base import Metric
 
 _LONGEST_NAME = 40
 # Text stays text, in the reader's fonts, and a name with dollar signs is no formula.
@@ -58,3 +60,14 @@ def short_label(name: str) -> str:
 def add_legend(axes: Axes) -> None:
     """Puts the legend to the right of the plot."""
     axes.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+
+
+def axis_label(metric: Metric) -> str:
+    """Names a figure, with any unit."""
+    return f"{metric.heading} ({metric.unit})" if metric.unit else metric.heading
+
+
+def plain_numbers(axis: Axis) -> None:
+    """Labels a logarithmic axis with plain numbers, in place of formulas."""
+    axis.set_major_formatter(lambda value, _: f"{value:g}")
+    axis.set_minor_formatter("")

@@ -1,6 +1,7 @@
 """Plots of findings: the worst layers of `explain`, and the Pareto front of `search`."""
 
 from functools import partial
+from textwrap import fill
 
 from matplotlib.axes import Axes
 
@@ -8,8 +9,10 @@ from mpbench.analysis.causes import Cause
 from mpbench.analysis.findings import Finding, LayerStudy, Point, SearchFinding
 from mpbench.report.drawing import Plot, add_legend, plot, short_label
 from mpbench.report.findings import layer_name, point_name
+from mpbench.report.terminal import printable
 
 _MOST_LAYERS = 20
+_LONGEST_LINE = 80
 _CAUSE_COLOURS = {
     Cause.OVERFLOW: "C3",
     Cause.SATURATION: "C6",
@@ -65,6 +68,7 @@ def _draw_front(finding: SearchFinding, axes: Axes) -> None:
             short_label(point_name(point)), position, (4, -11), textcoords="offset points"
         )
     axes.axhline(baseline - finding.max_drop, ls=":", color="k", lw=0.8, label="limit")
-    axes.set(xlabel=f"cost: {finding.cost}", ylabel=f"{finding.terms.headline} (%)")
+    cost_label = fill(printable(f"cost: {finding.cost}"), _LONGEST_LINE)
+    axes.set(xlabel=cost_label, ylabel=f"{finding.terms.headline} (%)")
     axes.margins(0.1)
     add_legend(axes)

@@ -14,7 +14,7 @@ from mpbench.analysis.findings import (
     common_loss_scales,
 )
 from mpbench.report.rows import Row
-from mpbench.report.terminal import Grid
+from mpbench.report.terminal import Grid, cost_text
 from mpbench.tasks.statistics import SIGNIFICANCE
 
 _CAUSES = {
@@ -241,7 +241,7 @@ def _point_row(point: Point, max_drop: float) -> list[str]:
         verdict = "unsure" if point.drop <= max_drop else "too lossy"
     noise_mark = "~" if point.p_value >= SIGNIFICANCE else ""
     held_out = f"{noise_mark}{point.held_out_drop:.2f}"
-    return [point_name(point), verdict, f"{point.cost:,.2f}", f"{point.drop:.2f}", held_out]
+    return [point_name(point), verdict, cost_text(point.cost), f"{point.drop:.2f}", held_out]
 
 
 def _conclusion(finding: SearchFinding) -> str:
@@ -256,6 +256,6 @@ def _conclusion(finding: SearchFinding) -> str:
     if best.held_out_drop > finding.max_drop + 1e-9:  # and not by the subtraction's rounding alone
         change += f", which is more than the {finding.max_drop:g} asked for"
     return (
-        f"Best: {point_name(best)}, at a cost of {best.cost:,.2f}. "
+        f"Best: {point_name(best)}, at a cost of {cost_text(best.cost)}. "
         f"On the held-out samples it {change}."
     )

@@ -9,9 +9,9 @@ from functools import partial
 import matplotlib.ticker
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
 
-from mpbench.report.drawing import Plot, add_legend, plot, short_label
+from mpbench.report.cost_plots import plots_against_cost
+from mpbench.report.drawing import Plot, add_legend, axis_label, plain_numbers, plot, short_label
 from mpbench.report.rows import Row
 from mpbench.report.summary import MULTIPLIER_ERROR, MULTIPLIER_POWER, Line, Summary
 from mpbench.report.terminal import printable
@@ -39,9 +39,7 @@ def plots_of_results(rows: list[Row], summary: Summary) -> Iterator[Plot]:
         caption = f"{title} by model and format. The colour is the loss against fp32."
         caption += map_note + formats_note
         yield plot(caption, size, partial(_heat_map, summary, models, formats))
-        caption = f"{title} against bits, with any 95% intervals. Lines join the best."
-        caption += curves_note
-        yield plot(caption, (7.5, 3.8), partial(_against_bits, summary, models[:_MOST_CURVES]))
+        yield from plots_against_cost(summary, models[:_MOST_CURVES], curves_note)
         for cost in (MULTIPLIER_POWER, MULTIPLIER_ERROR):
             if _lines_with(cost, summary, models[:_MOST_CURVES]):
                 caption = (
@@ -76,12 +74,6 @@ def _training_plots(rows: list[Row]) -> Iterator[Plot]:
             yield plot(caption, (5.4, 3), partial(_curves, rows, key, label))
 
 
-def _plain_numbers(axis: Axis) -> None:
-    """Labels a logarithmic axis with plain numbers, in place of formulas."""
-    axis.set_major_formatter(lambda value, _: f"{value:g}")
-    axis.set_minor_formatter("")
-
-
 def _heat_map(summary: Summary, models: list[str], formats: list[str], axes: Axes) -> None:
     headline = summary.headline
     values = np.full((len(models), len(formats)), np.nan)
@@ -105,35 +97,6 @@ def _heat_map(summary: Summary, models: list[str], formats: list[str], axes: Axe
     axes.set_yticks(np.arange(len(models)) + 0.5, list(map(short_label, models)))
     axes.invert_yaxis()
     axes.spines[:].set_visible(False)
-
-
-def _against_bits(summary: Summary, models: list[str], axes: Axes) -> None:
-    headline = summary.headline
-    choose_best = max if headline.higher_is_better else min
-    for number, model in enumerate(models):
-        values_by_bits: dict[float, list[float]] = {}
-        points = []
-        for line in summary.lines:
-            value = line.figures[headline.name]
-            arithmetic = line.first.cell.arithmetic  # of its first seed, as of all
-            if line.model == model and value is not None:
-                bits = arithmetic.operand_bits + arithmetic.sum_bits
-                values_by_bits.setdefault(bits, []).append(value)
-                points.append((bits, value, line.figures[summary.margin.name] or 0))
-        if not points:
-            continue
-        colour = f"C{number}"
-        all_bits, values, margins = zip(*points, strict=True)
-        axes.errorbar(all_bits, values, margins, fmt="o", ms=3, lw=0.5, color=colour)
-        widths = sorted(values_by_bits)
-        best = [choose_best(values_by_bits[bits]) for bits in widths]
-        axes.plot(widths, best, color=colour, label=short_label(model))
-    axes.set(xlabel="bits of an operand and of the accumulator", ylabel=_axis_label(headline))
-    add_legend(axes)
-
-
-def _axis_label(metric: Metric) -> str:
-    return f"{metric.heading} ({metric.unit})" if metric.unit else metric.heading
 
 
 def _lines_with(cost: Metric, summary: Summary, models: list[str]) -> list[Line]:
@@ -163,10 +126,10 @@ def _against_multiplier(cost: Metric, summary: Summary, models: list[str], axes:
             names.setdefault(place, {})[line.first.cell.arithmetic.product] = None
     if cost is MULTIPLIER_ERROR:  # which spans decades, and may be zero
         axes.set_xscale("symlog", linthresh=1)
-        _plain_numbers(axes.xaxis)
+        plain_numbers(axes.xaxis)
     labels = [short_label(", ".join(alike)) for alike in names.values()]
     axes.secondary_xaxis("top").set_xticks(list(names), labels, rotation=90, fontsize=7)
-    axes.set(xlabel=f"the multiplier's {cost.heading}", ylabel=_axis_label(summary.headline))
+    axes.set(xlabel=f"the multiplier's {cost.heading}", ylabel=axis_label(summary.headline))
     add_legend(axes)
 
 
@@ -178,7 +141,7 @@ def _throughput(lines: list[Line], models: list[str], formats: list[str], axes: 
     axes.set_yticks(range(len(formats)), list(map(short_label, formats)))
     axes.set(xscale="log", xlabel="samples a second", ylim=(len(formats) - 0.5, -0.5))
     axes.xaxis.set_major_locator(matplotlib.ticker.LogLocator(subs=(1, 2, 5)))
-    _plain_numbers(axes.xaxis)
+    plain_numbers(axes.xaxis)
     axes.grid(axis="y", lw=0.3)
     add_legend(axes)
 

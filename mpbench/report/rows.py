@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from mpbench.files import Json
+from mpbench.formats.costs import MeanBits
 from mpbench.suite.columns import CLOSING_COLUMNS, OPENING_COLUMNS, THROUGHPUT_COLUMNS, CellColumns
+from mpbench.suite.energy import EnergyTable, NoPriceError
 from mpbench.suite.records import Cell, Measurements, Record, Status, short_id
 from mpbench.tasks.base import Figures, Task
 from mpbench.tasks.registry import DEFAULT_TASK, find_task
@@ -49,6 +51,9 @@ class Row:
     weights_id: str | None
     slowdown: float | None  # the baseline's throughput, divided by this cell's
     figures: Figures  # the task's metrics, and their comparison with the baseline's
+    bits: MeanBits | None  # None if the record has no count of its MACs
+    energy_uj: float | None
+    energy_source: str  # of the table, whether or not it has a price for this row
 
     @cached_property
     def values(self) -> dict[str, Json]:
@@ -59,12 +64,19 @@ class Row:
             **vars(self.measurements),
             **vars(self.inputs),
             **self.figures,
+            **(vars(self.bits) if self.bits else {}),
+            "energy_uj": self.energy_uj,
+            "energy_source": None if self.energy_uj is None else self._estimate,
             "calibration": self._calibration,
             "status": self.status,
             "error": self.error,
             "weights_id": self.weights_id,
             "slowdown": self.slowdown,
         }
+
+    @property
+    def _estimate(self) -> str:
+        return f"estimate of the arithmetic alone, from {self.energy_source}"
 
     @property
     def _calibration(self) -> str | None:
@@ -93,6 +105,7 @@ def row_of(cell: Cell, record: Record, baseline: Record | None, task: Task) -> R
     if record.status == "failed" or (baseline and baseline.status == "failed"):
         baseline = None
     weights = record.identity.weights
+    counts = record.measurements.mac_counts
     return Row(
         cell=cell.columns,
         status=record.status,
@@ -102,7 +115,18 @@ def row_of(cell: Cell, record: Record, baseline: Record | None, task: Task) -> R
         weights_id=short_id(weights) if weights else None,
         slowdown=_slowdown(record, baseline),
         figures=_figures(record, baseline, task),
+        bits=MeanBits.of(counts) if counts else None,
+        energy_uj=_energy(record, cell.energy_table),
+        energy_source=cell.energy_table.source,
     )
+
+
+def _energy(record: Record, table: EnergyTable) -> float | None:
+    counts = record.measurements.mac_counts
+    try:
+        return table.microjoules(counts) if counts else None
+    except NoPriceError:
+        return None
 
 
 def _slowdown(record: Record, baseline: Record | None) -> float | None:

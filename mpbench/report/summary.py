@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 
 from mpbench.report.rows import Row
-from mpbench.report.terminal import Grid
+from mpbench.report.terminal import Grid, cost_text
 from mpbench.suite.columns import DIRECT_CAST
 from mpbench.tasks.base import Metric, Shown, Task
 from mpbench.tasks.statistics import SIGNIFICANCE
@@ -18,12 +18,18 @@ NOISE_MARK = "~"
 SHARED_MARK = "*"
 MULTIPLIER_ERROR = Metric("multiplier_error", "mean error", ",.1f")
 MULTIPLIER_POWER = Metric("multiplier_power", "power", "g")
+ENERGY = Metric("energy_uj", "est. uJ")
+BITS_PER_MAC = Metric("bits_per_mac", "bits a MAC", ".1f")
+WEIGHT_BITS = Metric("mac_weight_bits", "weight bits", ".2f")
+INPUT_BITS = Metric("mac_input_bits", "input bits", ".2f")
+SUM_BITS = Metric("mac_sum_bits", "sum bits", ".2f")
 
 _SEEDS = Metric("seeds", "seeds", "d")
 _P_VALUE = Metric("p_value", "largest p", ".2g")
 _THROUGHPUT = Metric("samples_per_sec", "samples/s", ",.1f")
 _SLOWDOWN = Metric("slowdown", "slowdown", ".1f")
 _WEIGHT_BYTES = Metric("weight_bytes", "bytes", ",.0f")
+_FOR_PIVOTS = (_WEIGHT_BYTES, WEIGHT_BITS, INPUT_BITS, SUM_BITS, Metric("macs", "MACs", ",.0f"))
 
 
 @dataclass(frozen=True)
@@ -81,8 +87,8 @@ class Summary:
     def figures(self) -> list[Metric]:
         """Every figure that a line has, in the order of a table's columns."""
         of_headline = [self.headline, self.margin, self.spread, _SEEDS, self.gap, _P_VALUE]
-        costs = [MULTIPLIER_ERROR, MULTIPLIER_POWER, _THROUGHPUT, _SLOWDOWN, _WEIGHT_BYTES]
-        return [*of_headline, *self.task.metrics[1:], *costs]
+        costs = [BITS_PER_MAC, ENERGY, MULTIPLIER_ERROR, MULTIPLIER_POWER, _THROUGHPUT, _SLOWDOWN]
+        return [*of_headline, *self.task.metrics[1:], *costs, *_FOR_PIVOTS]
 
     @property
     def methods(self) -> list[str]:
@@ -97,13 +103,15 @@ class Summary:
         """Lists the figures that a narrow terminal may leave out, in the order that they go."""
         always_shown = [metric for metric in self.task.metrics[1:] if metric.shown is Shown.ALWAYS]
         occasional = [metric for metric in self.task.metrics[1:] if metric not in always_shown]
-        return [*always_shown, self.margin, _SLOWDOWN, *occasional]
+        return [BITS_PER_MAC, *always_shown, self.margin, ENERGY, _SLOWDOWN, *occasional]
 
     def text(self, line: Line, figure: Metric) -> str:
         """Formats one figure of a line, with any mark for noise or for a shared device."""
         value = line.figures[figure.name]
         if value is None:
             return "failed" if figure is self.headline and not line.samples else ""
+        if figure is ENERGY:
+            return cost_text(value)
         number = format(value, figure.number_format)
         if figure is self.gap and line.within_noise:
             return NOISE_MARK + number
@@ -147,11 +155,11 @@ class Summary:
         return Grid([figure.heading, *models], rows, labels=1)
 
     def _is_worth_showing(self, figure: Metric) -> bool:
-        if figure in (_P_VALUE, _WEIGHT_BYTES):  # which are there for a pivot
+        if figure in (_P_VALUE, *_FOR_PIVOTS):
             return False
         if figure in (self.spread, _SEEDS):
             return any(line.has_several_seeds for line in self.lines)
-        if figure in (MULTIPLIER_ERROR, MULTIPLIER_POWER):
+        if figure in (BITS_PER_MAC, ENERGY, MULTIPLIER_ERROR, MULTIPLIER_POWER):
             return any(line.figures[figure.name] is not None for line in self.lines)
         if figure is self.margin:
             return f"{self.headline.name}_low" in self.task.trailing_columns
@@ -189,6 +197,8 @@ class Summary:
         figures[self.spread.name] = stdev(headlines) if len(headlines) > 1 else None
         figures[_SEEDS.name] = len(headlines)
         figures[_P_VALUE.name] = max(_numbers(seeds, _P_VALUE.name), default=None)
+        if len({row.energy_source for row in seeds}) > 1:  # a mean of two tables is from neither
+            figures[ENERGY.name] = None
         return figures
 
     def _is_within_noise(self, seeds: list[Row]) -> bool:

@@ -92,3 +92,8 @@ def column_widths(table: list[list[str]]) -> list[int]:
 def span(widths: list[int]) -> int:
     """Gives the width of a table whose columns have these widths."""
     return sum(widths) + len(_GAP) * (len(widths) - 1)
+
+
+def cost_text(cost: float) -> str:
+    """Writes a cost to two places, or a small one to three digits."""
+    return f"{cost:,.2f}" if cost >= 1 else f"{cost:.3g}"

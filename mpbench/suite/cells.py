@@ -16,10 +16,12 @@ from torch import nn
 
 from mpbench.conversion.audit import audit
 from mpbench.conversion.copies import copy_of
+from mpbench.conversion.counting import count_by_arithmetic
 from mpbench.data.batches import InOrder
 from mpbench.errors import InputError, first_line
 from mpbench.exporting.writing import weight_bytes
 from mpbench.files import file_digest
+from mpbench.formats.costs import Datapath, MacCount, factors_name, merged
 from mpbench.quant.lookup import fallbacks
 from mpbench.suite.entries import Entry
 from mpbench.suite.group import CellGroup
@@ -34,6 +36,7 @@ from mpbench.training.evaluate import Evaluation, evaluate
 from mpbench.training.loop import Advance
 from mpbench.transforms.base import Context, Fitting, Phase
 from mpbench.transforms.fine_tuning import FineTuning
+from mpbench.transforms.steps import TrainWithWage
 
 _LEAST_TIMED_SECONDS = 0.2
 _BATCH_SIZE_TO_FIT = 16  # which decides the samples that are held out, so no setting may change it
@@ -254,6 +257,7 @@ def _measurements(group: CellGroup, entry: Entry, scored: _Scored) -> Measuremen
         data_dtype=group.config.data_dtype,
         weight_bytes=_weight_bytes(group, scored.model, entry),
         notes="; ".join(notes),
+        mac_counts=_mac_counts(group, scored.model, entry),
     )
 
 
@@ -273,3 +277,17 @@ def _weight_bytes(group: CellGroup, model: nn.Module, entry: Entry) -> int:
         if (size := step.weight_bytes(model)) is not None:
             return size
     return weight_bytes(model, group.model.example().to(group.device))
+
+
+def _mac_counts(group: CellGroup, model: nn.Module, entry: Entry) -> tuple[MacCount, ...]:
+    """Counts the MACs of one sample, by their arithmetic."""
+    layers = count_by_arithmetic(model.eval(), group.model.example().to(group.device))
+    counts = [count for layer in layers.values() for count in layer]
+    if wage := entry.find(TrainWithWage):  # whose functions round, so its products look float32
+        weight_bits, input_bits = wage.widths.weights, wage.widths.activations
+        datapath = Datapath(factors_name(f"int{weight_bits}", f"int{input_bits}"), "int32")
+        counts = [
+            replace(count, datapath=datapath, weight_bits=weight_bits, input_bits=input_bits)
+            for count in counts
+        ]
+    return tuple(merged(counts))

@@ -23,6 +23,8 @@ CLOSING_COLUMNS = (
     *("operand_bits", "sum_bits", "weight_bytes", "shared_device", "notes", "sample_id"),
     *("weights_id", "input_size", "crop_pct", "mean", "std", "method"),
     *("multiplier_error", "multiplier_power"),
+    *("macs", "mac_weight_bits", "mac_input_bits", "mac_sum_bits", "bits_per_mac"),
+    *("energy_uj", "energy_source"),
 )
 
 

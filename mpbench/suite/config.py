@@ -18,6 +18,7 @@ from mpbench.suite.definitions import (
     MultiplierDefinition,
     in_long_form,
 )
+from mpbench.suite.energy import EnergyFigures
 from mpbench.suite.entries import Entry, check_recipe_name, entries_of
 from mpbench.suite.key_types import as_list
 from mpbench.suite.keys import FILE_KEYS, SHARED_KEYS, Config, Definitions, Recipe
@@ -27,11 +28,12 @@ from mpbench.transforms.steps import Convert, Fold
 
 DEFAULT_SUITE = "default"
 
-# What each name under these keys holds.
+# What these keys hold, or each name under them.
 _NAMED_PARTS: dict[object, type[BaseModel]] = {
     "recipes": Recipe,
     "formats": FormatDefinition,
     "multipliers": MultiplierDefinition,
+    "energy": EnergyFigures,
 }
 
 
@@ -48,7 +50,8 @@ class _Sources:
         flag = self.flags.get(str(keys[0]))
         # A flag adds its definitions to the file's.
         is_files = keys[0] in DEFINING_KEYS and len(keys) > 1 and keys[1] not in (flag or ())
-        if flag is not None and not is_files:
+        is_in_table = keys[0] == "energy" and len(keys) > 1  # which has lines of its own
+        if flag is not None and not (is_files or is_in_table):
             return _flag_for(str(keys[0]))
         name = next(key for key in reversed(keys) if isinstance(key, str))
         return f"{self.reader.place_of(keys) or self.path}: {name}"
@@ -112,7 +115,10 @@ def _read(suite: str | None, flags: Mapping[str, object]) -> tuple[Settings, _So
                 raise InputError(f"{_flag_for(key)} takes a name and a table, as in mine=mine.npy")
     sources = _Sources(path, SuiteReader(), given)
     defaults = {"out": str(Path("mpbench-runs", path.stem))}
-    return merged(defaults | _without_none(sources.reader.read(path)), given), sources
+    settings = _without_none(sources.reader.read(path))
+    if isinstance(energy := given.get("energy"), str | Path):
+        given["energy"] = sources.reader.read_energy(str(energy))
+    return merged(defaults | settings, given), sources
 
 
 def _define(settings: Settings, sources: _Sources) -> Definitions:

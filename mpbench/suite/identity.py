@@ -24,9 +24,12 @@ from mpbench.suite.plugins import import_plugins
 from mpbench.suite.records import Identity, key_of
 from mpbench.tasks.registry import task_fingerprint
 
-# These settings cannot change a number.
+# These settings cannot change a number in a record. Energy is priced when a table is made.
 HARMLESS_KEYS = frozenset(
-    {"out", "tensorboard", "jobs", "timeout", "shard", "launcher", "partition", "time", "gpus"}
+    {
+        *("out", "tensorboard", "energy"),
+        *("jobs", "timeout", "shard", "launcher", "partition", "time", "gpus"),
+    }
 )
 # An identity holds what these settings come to for its cell, and not how they were written: the
 # entry and not the grid, a file's contents and not its path.

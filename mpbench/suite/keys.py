@@ -7,6 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from mpbench.formats.product_tables import Circuit
 from mpbench.suite.definitions import DEFINING_KEYS, FormatDefinition, MultiplierDefinition
+from mpbench.suite.energy import BUILT_IN, EnergyFigures, EnergyTable
 from mpbench.suite.key_types import (
     AS_LIST,
     AS_LOWER_CASE,
@@ -124,6 +125,9 @@ class _Experiment(_Keys):
     seed: Annotated[
         Seeds, _flag("N,M", "Each fixes weights, data order and stochastic rounding.")
     ] = [0]
+    energy: Annotated[
+        EnergyFigures | None, _flag("FILE", "Your own picojoules, for the estimate of energy.")
+    ] = None
     out: Annotated[Text, _flag("DIR", "Where results go.  [default: mpbench-runs/<suite>]")]
 
 
@@ -257,6 +261,10 @@ class Config(_Launch, _Training, _Inputs, _Arithmetic, Definitions, _Experiment)
     recipes: dict[Annotated[str, AS_LOWER_CASE], Recipe] = {}
     overrides: dict[str, dict[str, Any]] = {}  # by a pattern of model names
 
+    def energy_table(self) -> EnergyTable:
+        """Gives the figures that price the suite's MACs."""
+        return self.energy.table() if self.energy else BUILT_IN
+
     def as_yaml(self, **changes: object) -> str:
         """Returns the text of a suite file that repeats the run, with any changes to its keys.
 
@@ -279,7 +287,7 @@ LAUNCH_KEYS = tuple(_Launch.model_fields)
 # Each of these has one value for the whole suite, so no override may set them.
 SHARED_KEYS = (
     *("models", "data", "calibration_data", "class_map"),
-    *("task", "plugins", "mode", "limit", "seed", "out"),
+    *("task", "plugins", "mode", "limit", "seed", "energy", "out"),
     *DEFINING_KEYS,
     *LAUNCH_KEYS,
 )

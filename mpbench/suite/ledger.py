@@ -117,7 +117,8 @@ class Ledger:
     def save(self) -> None:
         """Writes the shard's list of cells, unless it is unchanged since it was last written."""
         if self._saved_count != len(self._cells):
-            self.run.store.write_cells(self.run.suite_id, self.run.shard, self._cells)
+            run = self.run
+            run.store.write_cells(run.suite_id, run.shard, self._cells, run.config.energy_table())
             self._saved_count = len(self._cells)
 
     def _cell_numbers(self, group: int) -> list[int]:

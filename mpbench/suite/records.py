@@ -8,7 +8,9 @@ from functools import cached_property
 from typing import Literal
 
 from mpbench.files import Json
+from mpbench.formats.costs import MacCount
 from mpbench.suite.columns import CellColumns
+from mpbench.suite.energy import BUILT_IN, EnergyTable
 from mpbench.tasks.base import Figures, Scores
 
 Status = Literal["ok", "diverged", "failed"]
@@ -80,6 +82,7 @@ class Measurements:
     data_dtype: str | None = None
     weight_bytes: int | None = None
     notes: str | None = None
+    mac_counts: Sequence[MacCount] = ()  # of one sample's forward pass, as it was evaluated
     # Of a cell that trains.
     epochs: Sequence[Mapping[str, float | None]] | None = None
     weights_file: str | None = None
@@ -108,3 +111,4 @@ class Cell:
     columns: CellColumns
     key: str  # of its record
     listed_at: float = 0  # when its shard last wrote its list of cells; set only on reading
+    energy_table: EnergyTable = BUILT_IN  # its suite's, set on reading

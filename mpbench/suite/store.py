@@ -10,7 +10,7 @@ import time
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -20,8 +20,10 @@ from numpy.typing import NDArray
 
 from mpbench.errors import InputError, nearest
 from mpbench.files import check_version, file_digest, write_text
+from mpbench.formats.costs import Datapath, MacCount
 from mpbench.migrations.records import cell_from_version_1, record_from_version_1
 from mpbench.suite.columns import ArithmeticColumns, CellColumns
+from mpbench.suite.energy import BUILT_IN, EnergyTable
 from mpbench.suite.records import Cell, Identity, Measurements, Record, key_of
 
 RECORD_VERSION = 2
@@ -49,7 +51,7 @@ class Store:
             "identity": record.identity.as_json(),
             "status": record.status,
             "error": record.error,
-            "measurements": vars(record.measurements),
+            "measurements": asdict(record.measurements),
             "metrics": list(record.metrics.items()),
             "scores": {name: _packed(values) for name, values in record.scores.items()},
         }
@@ -82,11 +84,14 @@ class Store:
                 return None
         return record
 
-    def write_cells(self, suite: str, shard: Shard, cells: Iterable[Cell]) -> None:
-        """Replaces the list of one shard's cells."""
+    def write_cells(
+        self, suite: str, shard: Shard, cells: Iterable[Cell], energy_table: EnergyTable = BUILT_IN
+    ) -> None:
+        """Replaces the list of one shard's cells, which has the table that prices them."""
         path = self.folder / "cells" / f"{suite}-of{shard.count}-{shard.index}.json"
         listed = [_cell_document(cell) for cell in cells]
-        write_json(path, {"time": time.time(), "cells": listed}, RECORD_VERSION)
+        listing = {"time": time.time(), "energy_table": asdict(energy_table), "cells": listed}
+        write_json(path, listing, RECORD_VERSION)
 
     def read_cells(self, suite: str | None = None) -> list[Cell]:
         """Lists a suite's cells from all its shards; by default, those of the suite run last.
@@ -171,10 +176,18 @@ def _record_of(document: Document) -> Record:
         Identity(**document["identity"]),
         document["status"],
         document["error"],
-        Measurements(**document["measurements"]),
+        _measurements_of(document["measurements"]),
         dict(document["metrics"]),
         {name: _unpacked(*packed) for name, packed in document["scores"].items()},
     )
+
+
+def _measurements_of(document: Document) -> Measurements:
+    counts = [
+        MacCount(**count | {"datapath": Datapath(**count["datapath"])})
+        for count in document.get("mac_counts", ())
+    ]
+    return replace(Measurements(**document), mac_counts=tuple(counts))
 
 
 def _packed(values: NDArray[np.generic]) -> tuple[str, str]:
@@ -195,14 +208,16 @@ def _suite_and_shard_count(list_path: Path) -> str:
 def _cell_document(cell: Cell) -> Document:
     columns = vars(cell.columns) | {"arithmetic": vars(cell.columns.arithmetic)}
     document = vars(cell) | {"columns": columns}
-    del document["listed_at"]
+    del document["listed_at"], document["energy_table"]
     return document
 
 
 def _cells_of(listing: Document) -> Iterator[Cell]:
+    energy_table = EnergyTable(**listing.get("energy_table", {}))
     for document in listing["cells"]:
         if listing["version"] == 1:
             document = cell_from_version_1(document)
         arithmetic = ArithmeticColumns(**document["columns"]["arithmetic"])
         columns = CellColumns(**document["columns"] | {"arithmetic": arithmetic})
-        yield Cell(**document | {"columns": columns}, listed_at=listing["time"])
+        fields = document | {"columns": columns}
+        yield Cell(**fields, listed_at=listing["time"], energy_table=energy_table)

@@ -3,6 +3,7 @@
 A key's place is its file and line, as in "a.yaml, line 3", for error messages.
 """
 
+import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,6 +21,8 @@ _NULLS = ("", "~", "null", "Null", "NULL")
 # A file adds its values of these keys to those of the files it includes. Other keys are replaced.
 _MERGED_KEYS = ("recipes", "overrides", *DEFINING_KEYS)
 _LIKELY_SPEC = re.compile(r"e[0-9]+m[0-9]|(fp|bf|tf|u?int|mx)[0-9a-z]+(/|:|$)")
+_SUITE_EXAMPLE = "grid: [e4m2, e5m10]"
+_ENERGY_EXAMPLE = "multiply: {e4m3fn: 0.25}"
 
 KeyPath = tuple[str | int, ...]  # the keys and list indices that lead to a value
 Settings = dict[str, Any]  # as YAML or flags give them, before they are checked
@@ -77,7 +80,9 @@ class SuiteReader:
             includers: The chain of files that led to this one.
         """
         file = _SuiteFile(path)
-        settings = self._value(file, _compose(path), keys=())
+        settings = self._value(file, _compose(path, _contents_of(path), _SUITE_EXAMPLE), keys=())
+        if isinstance(settings.get("energy"), str):
+            settings["energy"] = self._energy_in(file, settings["energy"], path.parent)
         for key in DEFINING_KEYS:
             if key in settings:
                 settings[key] = in_long_form(key, settings[key], path.parent)
@@ -90,6 +95,31 @@ class SuiteReader:
             included_settings = merged(included_settings, self.read(included, chain))
         self._places |= file.places
         return merged(included_settings, settings)
+
+    def read_energy(self, flag: str) -> Settings:
+        """Reads the table that `--energy` names, or holds as a mapping in braces."""
+        file = _SuiteFile(Path("--energy"))
+        if flag.lstrip().startswith("{"):
+            root = _compose(file.path, os.fsencode(flag), _ENERGY_EXAMPLE)
+            table: Settings = self._value(file, root, keys=("energy",))
+        else:
+            table = self._energy_in(file, flag, Path())
+        # The suite's own table is replaced, and so are its places.
+        self._places = {keys: place for keys, place in self._places.items() if keys[0] != "energy"}
+        self._places |= file.places
+        return table
+
+    def _energy_in(self, namer: _SuiteFile, name: str, folder: Path) -> Settings:
+        """Reads a file of energy figures, and notes their places among those of `namer`."""
+        path = folder / Path(name).expanduser()
+        if not path.is_file():
+            place = namer.places.get(("energy",), namer.path)
+            hint = nearest(str(path), map(str, path.parent.glob("*.y*ml")))
+            raise InputError(f"{place}: there is no file {str(path)!r}{hint}")
+        root = _compose(path, _contents_of(path), _ENERGY_EXAMPLE)
+        table = self._value(_SuiteFile(path, namer.places), root, keys=("energy",))
+        given = {key: value for key, value in table.items() if value is not None}
+        return {"source": path.name} | given
 
     def _value(self, file: _SuiteFile, node: yaml.Node, keys: KeyPath) -> Any:
         """Turns a YAML node into text, None, a list or a dictionary."""
@@ -149,11 +179,14 @@ def _place(path: Path, node: yaml.Node) -> str:
     return f"{path}, line {node.start_mark.line + 1}"
 
 
-def _compose(path: Path) -> yaml.MappingNode:
-    """Parses a file into YAML's tree of nodes, which know their lines."""
+def _contents_of(path: Path) -> bytes:
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is over {MAX_BYTES // 1024} KiB, too large for a suite")
-    contents = path.read_bytes()
+    return path.read_bytes()
+
+
+def _compose(path: Path, contents: bytes, example: str) -> yaml.MappingNode:
+    """Parses a file into YAML's tree of nodes, which know their lines."""
     try:
         _check_depth(path, contents)
         root = yaml.compose(contents, yaml.BaseLoader)
@@ -164,7 +197,7 @@ def _compose(path: Path) -> yaml.MappingNode:
     except yaml.YAMLError:
         raise InputError(f"{path} is not text in UTF-8; save it as that") from None
     if not isinstance(root, yaml.MappingNode):
-        raise InputError(f"{path} should hold keys and values, such as 'grid: [e4m2, e5m10]'")
+        raise InputError(f"{path} should hold keys and values, such as {example!r}")
     return root
 
 

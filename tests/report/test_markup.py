@@ -83,5 +83,5 @@ def test_the_page_in_a_browser(marked_up, tmp_path):
     assert seen["images"] == 0
     assert seen["requests"] == 0
     assert all(words in seen["text"] for words in (MARKUP, "Explain: ", "Search: ", "by epoch"))
-    assert len(seen["plots"]) == 8
+    assert len(seen["plots"]) == 10
     assert min(seen["plots"]) > 50

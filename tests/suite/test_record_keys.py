@@ -79,6 +79,7 @@ CHANGES = {
 HARMLESS = {
     "out": "elsewhere",
     "tensorboard": True,
+    "energy": {"add": {"int32": 1}},
     "jobs": 2,
     "timeout": 5,
     "shard": "1/2",
