@@ -8,7 +8,9 @@ probability.
 Post-training steps reach all of a model's layers, so a mixture gets each step that the grid names.
 """
 
+import json
 import math
+import shlex
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -44,12 +46,15 @@ from mpbench.analysis.sensitivity import (
 from mpbench.data.batches import Selection
 from mpbench.data.dataset import Indices
 from mpbench.errors import InputError
+from mpbench.formats.costs import Datapath
 from mpbench.suite.columns import BASELINE
+from mpbench.suite.energy import NoPriceError
 from mpbench.suite.entries import Entry, entries_of
 from mpbench.suite.group import CellGroup
 from mpbench.suite.images import ScoringSet
 from mpbench.tasks.base import Scores
 from mpbench.transforms.post_training.names import parse_steps
+from mpbench.transforms.steps import Convert
 
 _SENSITIVITY_SAMPLES = 48
 _ROUNDS = 8
@@ -123,8 +128,8 @@ class Search:
 
     def run(self) -> SearchResult:
         """Runs each uniform choice, and then mixtures under a budget of harm that it bisects."""
+        layer_count = len(self._layers.names)  # first, since a layer may have no price
         searched_baseline, held_out_baseline = self._baselines
-        layer_count = len(self._layers.names)
         uniform = [self._attempt((number,) * layer_count) for number in range(len(self._specs))]
         soft_limit = self._soft_limit(uniform)
         if self._steps:
@@ -145,7 +150,7 @@ class Search:
             origin=self.probe.origin(self._entries, self._flags()),
             terms=group.task.study_terms,
             max_drop=self.max_drop,
-            cost=self.cost.describe(),
+            cost=self.cost.describe(group.config.energy_table()),
             samples=(len(self.searched.scored), len(self.held_out.scored)),
             baseline=(searched_baseline.headline, held_out_baseline.headline),
             points=sorted(points, key=lambda point: point.cost),
@@ -320,7 +325,23 @@ class Search:
     def _flags(self) -> str:
         grid = ",".join(map(self._name, range(len(self._entries))))
         flags = flags_for(self._entries[0], self.probe.group, grid, for_study=True)
-        return f"{flags} --max-drop {self.max_drop!r} --cost {self.cost}"
+        flags += f" --max-drop {self.max_drop!r} --cost {self.cost}"
+        figures = self.probe.group.config.energy
+        if figures and self.cost is Cost.ENERGY:
+            table = json.dumps(figures.model_dump(exclude_defaults=True), ensure_ascii=False)
+            flags += f" --energy {shlex.quote(table)}"
+        return flags
+
+
+def check_prices(group: CellGroup) -> None:
+    """Refuses a grid with a spec that the energy table cannot price. It needs no weights."""
+    table = group.config.energy_table()
+    for entry in _entries_to_mix(group):
+        if conversion := entry.find(Convert):
+            try:
+                table.mac_picojoules(Datapath.of(conversion.spec.value))
+            except NoPriceError as error:
+                raise InputError(f"{conversion.spec.text} has no price: {error}") from None
 
 
 def _entries_to_mix(group: CellGroup) -> list[Entry]:

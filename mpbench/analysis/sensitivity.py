@@ -12,9 +12,12 @@ from scipy import optimize, sparse
 from torch import nn
 
 from mpbench.analysis.isolation import Isolation
-from mpbench.analysis.probe import Probe, Widths, product_precision, routes_of
+from mpbench.analysis.probe import Probe
 from mpbench.conversion.audit import Audit
+from mpbench.conversion.counting import count_by_arithmetic
 from mpbench.errors import InputError
+from mpbench.formats.costs import MacCount
+from mpbench.suite.energy import EnergyTable, NoPriceError
 from mpbench.suite.entries import Entry
 from mpbench.suite.images import ScoringSet
 
@@ -29,10 +32,15 @@ class Cost(StrEnum):
 
     MACS = "macs"
     BYTES = "bytes"
+    ENERGY = "energy"
 
-    def describe(self) -> str:
+    def describe(self, table: EnergyTable) -> str:
         """Says in words what it counts."""
-        return "operand and accumulator bits a MAC" if self is Cost.MACS else "bytes of weights"
+        if self is Cost.ENERGY:
+            return f"microjoules a sample, an estimate of the arithmetic alone, from {table.source}"
+        if self is Cost.MACS:
+            return "operand and accumulator bits a MAC, with scales"
+        return "bytes of weights, with scales"
 
 
 @dataclass(frozen=True)
@@ -107,25 +115,39 @@ def count_costs(probe: Probe, entries: list[Entry], cost: Cost) -> LayerCosts:
     """Works out each layer's cost in each entry's arithmetic.
 
     Raises:
-        InputError: No layer multiplies.
+        InputError: No layer multiplies, or the cost is energy and some arithmetic has no price.
     """
     network = probe.converted(entries[0])
     counted = probe.count_macs(network)
-    names = [name for name, layer in counted.layers.items() if layer.macs]
+    group = probe.group
+    example = group.model.example().to(group.device)
+    by_entry = [count_by_arithmetic(probe.converted(entry), example) for entry in entries]
+    names = [name for name, layer in counted.layers.items() if layer.macs or name in by_entry[0]]
     if not names:
         raise InputError("the model has no layer that multiplies")
+    table = group.config.energy_table()
     costs = np.zeros((len(names), len(entries)))
-    for column, entry in enumerate(entries):
-        routes = routes_of(probe.converted(entry))
+    for column, (entry, layers) in enumerate(zip(entries, by_entry, strict=True)):
+        macs = sum(count.macs for counts in layers.values() for count in counts)
         for row, name in enumerate(names):
-            precision = product_precision(routes, counted, name)
+            counts = layers.get(name)
+            if not counts:  # a normalisation, which is no product
+                continue
             if cost is Cost.MACS:
-                share_of_macs = counted.layers[name].macs / counted.macs
-                costs[row, column] = share_of_macs * Widths.of_forward(precision).total
-            else:
+                costs[row, column] = sum(count.macs * count.bits_per_mac for count in counts) / macs
+            elif cost is Cost.BYTES:
                 weight_count = _weight_count(network.get_submodule(name))
-                costs[row, column] = weight_count * precision.format("weight").bits / 8
+                costs[row, column] = weight_count * counts[0].weight_bits / 8
+            else:
+                costs[row, column] = _energy(table, counts, f"layer {name!r} of {entry.label}")
     return LayerCosts(names, costs, network, counted)
+
+
+def _energy(table: EnergyTable, counts: list[MacCount], owner: str) -> float:
+    try:
+        return table.microjoules(counts)
+    except NoPriceError as error:
+        raise InputError(f"{owner} has no price: {error}") from None
 
 
 def measure_harms(

@@ -33,7 +33,11 @@ def search(
         float, typer.Option(min=0, max=100, metavar="POINTS", help="The top-1 that may be lost.")
     ] = 1,
     cost: Annotated[
-        str, typer.Option(metavar="macs|bytes", help="Bits weighted by MACs, or bytes of weights.")
+        str,
+        typer.Option(
+            metavar="macs|bytes|energy",
+            help="Bits weighted by MACs, bytes of weights, or an estimate of the MACs' energy.",
+        ),
     ] = "macs",
     **flags: Any,
 ) -> None:
@@ -42,7 +46,7 @@ def search(
 
     from mpbench.analysis.findings import save_finding
     from mpbench.analysis.probe import Probe
-    from mpbench.analysis.search import Search
+    from mpbench.analysis.search import Search, check_prices
     from mpbench.analysis.sensitivity import Cost
     from mpbench.ops.float32 import strict_float32
     from mpbench.report.progress import ProgressDisplay
@@ -61,7 +65,10 @@ def search(
     path = run.store.folder / "best.yaml"
     check_replaceable(path, re.escape(_HEADER).encode(), "a suite that `search` wrote")
     with ProgressDisplay(Console(stderr=True)) as display, strict_float32(run.device):
-        result = Search(Probe(run.group(0, display)), max_drop, Cost(cost)).run()
+        group = run.group(0, display)
+        if cost == Cost.ENERGY:
+            check_prices(group)
+        result = Search(Probe(group), max_drop, Cost(cost)).run()
     save_finding(run.store.folder, result.finding)
 
     console = Console()

@@ -107,7 +107,8 @@ def test_search_stops_when_the_cheapest_spec_fits(study, fits):
     study("search", "planted", "--grid=w4a8+bias,w8a8+bias", "--max-drop=50", "--cost=bytes", *FEW)
     assert len(fits) == 2
     cheapest, wider = saved_finding("search").points
-    assert (cheapest.layers, cheapest.cost) == ({"w4a8+bias": 4}, wider.cost / 2)
+    assert cheapest.layers == {"w4a8+bias": 4}
+    assert wider.cost / 2 < cheapest.cost < wider.cost  # their scales are as wide
 
 
 def test_a_training_step_is_not_studied_on_rewritten_weights(study):
