@@ -36,6 +36,10 @@ class CpuBackend:
         """Runs a contraction's job, and returns when it is done."""
         self._run("cpu/contract.cpp", plan, job)
 
+    def watch_partial_sums(self, plan: KernelPlan, job: ctypes.Structure) -> None:
+        """Runs a job from kernels/partial_sums.py, and returns when it is done."""
+        self._run("cpu/partial_sums.cpp", plan, job)
+
     def _run(self, entry: str, plan: KernelPlan, job: ctypes.Structure) -> None:
         key = entry, plan.prelude
         if key not in self._kernels:

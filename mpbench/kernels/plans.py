@@ -9,13 +9,14 @@ the lane is the type, float or double, that its kernel computes in.
 
 import ctypes
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cache
 
 from mpbench.errors import InputError
 from mpbench.formats import (
     FLOAT32,
+    FloatFormat,
     KernelFormat,
     Spec,
     parse_spec,
@@ -33,6 +34,9 @@ from mpbench.kernels.shortcuts import (
 from mpbench.kernels.styles import grid_of, style_of
 
 _TERMS_BETWEEN_CARRIES = 256  # of an exact sum, as in csrc/exact_sum.h
+# A sum with unbounded range is a float with these widths, which float64 lanes can still round to.
+_UNBOUNDED_EXP = 9
+_UNBOUNDED_FIXED_MAN = 48
 
 
 class Operation(StrEnum):
@@ -97,6 +101,29 @@ def general_plan(arithmetic: Arithmetic) -> KernelPlan:
     if unit:
         return _unit_plan(resolved, unit, unit_plans.general_lane(unit))
     return _stage_plan(resolved, Shortcuts())
+
+
+@cache
+def unbounded_plan(arithmetic: Arithmetic) -> KernelPlan:
+    """Returns a plan for csrc/cpu/partial_sums.cpp, whose sum rounds alike and never overflows."""
+    resolved = arithmetic.with_integer_stages_resolved()
+    total = resolved.spec.accumulator.own_format
+    assert isinstance(total, FloatFormat)
+    if total.is_fixed and resolved.term_step >= total.step_exponent:
+        return _stage_plan(resolved, Shortcuts(plain_add=True, sum_on_grid=True))
+    # Fixed point becomes the subnormals of a float.
+    man = _UNBOUNDED_FIXED_MAN if total.has_integer_codes else total.man
+    unbounded = FloatFormat(
+        _UNBOUNDED_EXP,
+        man,
+        rounding=total.rounding,
+        random_bits=total.random_bits,
+        underflow=total.underflow,
+        own_bias=1 - total.step_exponent - man,
+    )
+    accumulator = resolved.spec.accumulator.map_format(lambda _: unbounded)
+    spec = replace(resolved.spec, accumulator=accumulator)
+    return _stage_plan(replace(resolved, spec=spec), Shortcuts())
 
 
 def plan_for(text: str) -> KernelPlan:
