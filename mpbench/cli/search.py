@@ -1,7 +1,6 @@
 """The `search` command, and the suite that it writes."""
 
 import math
-import os
 import re
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,6 +9,7 @@ import typer
 from rich.console import Console
 
 from mpbench.cli.flags import SPREADING_KEYS, Suite, with_suite_flags
+from mpbench.cli.written_suites import absolute_paths
 from mpbench.errors import InputError, nearest
 from mpbench.files import check_replaceable, write_text
 from mpbench.report.terminal import say
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from mpbench.suite.plan import Run
 
 NOTHING_FITS = 1
-_PATH_KEYS = ("data", "calibration_data", "checkpoint", "class_map", "out")
 _HEADER = "# Written by `mpbench search`, which replaces this file while this line starts it.\n"
 
 
@@ -89,11 +88,7 @@ def _suite_for(best: "Entry", run: "Run") -> str:
     from mpbench.analysis.flags import grid_text
 
     config = run.plans[0].config
-    changes: dict[str, object] = {}
-    for key in _PATH_KEYS:
-        value = getattr(config, key)
-        if value and os.path.exists(os.path.expanduser(value)):  # and not a data set's name
-            changes[key] = os.path.abspath(os.path.expanduser(value))
+    changes = absolute_paths(config)
     changes |= {
         "models": [run.plans[0].model.label],
         "grid": [grid_text(best)],
