@@ -1,4 +1,4 @@
-"""What `explain` and `search` find, and its files in an output folder.
+"""What `explain`, `search` and `accumulators` find, and its files in an output folder.
 
 Reports read these, so nothing here imports torch.
 """
@@ -10,6 +10,7 @@ from typing import Annotated, Literal
 from pydantic import Field, TypeAdapter
 
 from mpbench.analysis.causes import Cause, Part
+from mpbench.analysis.layer_sums import LayerSums
 from mpbench.errors import InputError
 from mpbench.migrations.findings import finding_from_version_1
 from mpbench.suite.store import read_json, write_json
@@ -190,7 +191,30 @@ class SearchFinding:
         return not any(other.beats(point) for other in self.points)
 
 
-Finding = ExplainFinding | SearchFinding
+@dataclass(frozen=True, kw_only=True)
+class AccumulatorFinding:
+    """The widths that the sums of a model's layers need.
+
+    Attributes:
+        assumes_int32: Whether a spec with no sum was given int32.
+        layers: In the order that they ran.
+        left_out: Why each other simulated layer was not sized, by its name.
+        unsafe: The layers that no sum which a spec can name is known to be safe in.
+        widened: Those that needed more once the model was built with the new widths.
+    """
+
+    kind: Literal["accumulators"] = "accumulators"
+    title: str
+    origin: Origin
+    samples: int
+    assumes_int32: bool
+    layers: Annotated[list[LayerSums], Field(min_length=1)]
+    left_out: dict[str, str]
+    unsafe: list[str]
+    widened: list[str]
+
+
+Finding = ExplainFinding | SearchFinding | AccumulatorFinding
 
 _READER: TypeAdapter[Finding] = TypeAdapter(Annotated[Finding, Field(discriminator="kind")])
 
@@ -224,7 +248,7 @@ def read_findings(folder: Path) -> list[Finding]:
     for path in sorted((folder / "findings").glob("*.json")):
         finding = _read_finding(path)
         if finding is None:
-            raise InputError(f"{path} is damaged; delete it, or run explain or search again")
+            raise InputError(f"{path} is damaged; delete it, or run its command again")
         findings.append(finding)
     return sorted(findings, key=lambda finding: (finding.kind, finding.title))
 

@@ -9,7 +9,18 @@ import typer
 from rich.console import Console
 
 import mpbench
-from mpbench.cli import bench, doctor, explain, export, formats, models, report, run, search
+from mpbench.cli import (
+    accumulators,
+    bench,
+    doctor,
+    explain,
+    export,
+    formats,
+    models,
+    report,
+    run,
+    search,
+)
 from mpbench.cli.startup import ask_for_huge_pages
 from mpbench.errors import InputError, MpbenchError, first_line
 from mpbench.report.terminal import say
@@ -46,6 +57,7 @@ for command in (
     report.report,
     explain.explain,
     search.search,
+    accumulators.accumulators,
     export.export,
     formats.formats,
     models.models,

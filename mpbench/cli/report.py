@@ -39,7 +39,7 @@ def report(
     """Merge, filter and pivot earlier runs, in the terminal and as report.* files."""
     from mpbench.analysis.findings import read_findings
     from mpbench.report.outputs import check_table_path, write_results
-    from mpbench.report.screen import print_sections
+    from mpbench.report.screen import print_findings, print_sections
     from mpbench.report.sections import read_sections
     from mpbench.report.selection import select
     from mpbench.suite.store import Store
@@ -61,6 +61,8 @@ def report(
     selected = select(sections, where or [])
     console = Console()
     print_sections(console, selected, pivot)
+    if not (pivot or where):  # which ask for some of the results alone
+        print_findings(console, findings, selected)
     if not kinds:
         return
     # A run that was stopped has not brought its own results.csv up to date.
@@ -101,7 +103,7 @@ def _render(
     if kind == "json":
         return files.as_json(sections)
     if kind == "md":
-        return files.as_markdown(sections, pivot)
+        return files.as_markdown(sections, pivot) + files.findings_as_markdown(findings, sections)
     if kind == "tex":
         return files.as_latex(sections, pivot)
     return page.as_html(sections, pivot, findings)

@@ -8,8 +8,10 @@ import unicodedata
 from dataclasses import dataclass
 from functools import lru_cache
 
+from mpbench.analysis.findings import Finding
 from mpbench.files import Json
 from mpbench.report.captions import captions
+from mpbench.report.findings import Flags, blocks_of, heading_of, mismatch
 from mpbench.report.sections import Section, columns_of
 from mpbench.report.summary import Summary
 from mpbench.report.terminal import Grid, printable
@@ -111,6 +113,22 @@ def as_markdown(sections: list[Section], pivot: str | None = None) -> str:
         lines += [*_markdown_table(table.grid), "", *map(_markdown, table.captions), ""]
         lines += ["### Cells", "", *_markdown_table(cells_table(section)), ""]
     return "\n".join(lines)
+
+
+def findings_as_markdown(findings: list[Finding], sections: list[Section]) -> str:
+    """Returns Markdown with each finding's tables and sentences, to follow `as_markdown`'s."""
+    rows = [row for section in sections for row in section.rows]
+    lines = []
+    for finding in findings:
+        lines += ["", f"## {_markdown(heading_of(finding))}"]
+        if warning := mismatch(finding, rows):
+            lines += ["", _markdown(warning)]
+        for block in blocks_of(finding):
+            if isinstance(block, Grid):
+                lines += ["", *_markdown_table(block)]
+            else:
+                lines += ["", _markdown(block.text if isinstance(block, Flags) else block)]
+    return "".join(f"{line}\n" for line in lines)
 
 
 def as_latex(sections: list[Section], pivot: str | None = None) -> str:

@@ -1,12 +1,14 @@
-"""Plots of findings: the worst layers of `explain`, and the Pareto front of `search`."""
+"""Plots of findings: `explain`'s worst layers, `search`'s Pareto front, and the sums' widths."""
 
 from functools import partial
 from textwrap import fill
 
 from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
 
 from mpbench.analysis.causes import Cause
-from mpbench.analysis.findings import Finding, LayerStudy, Point, SearchFinding
+from mpbench.analysis.findings import AccumulatorFinding, Finding, LayerStudy, Point, SearchFinding
+from mpbench.report.accumulators import layer_labels
 from mpbench.report.drawing import Plot, add_legend, plot, short_label
 from mpbench.report.findings import layer_name, point_name
 from mpbench.report.terminal import printable
@@ -27,10 +29,13 @@ _CAUSE_COLOURS = {
 
 
 def plot_of_finding(finding: Finding) -> Plot:
-    """Draws a search's cost against its accuracy, or the harm of each of the worst layers."""
+    """Draws a search's cost against its accuracy, the sums' widths, or the worst layers' harm."""
     if isinstance(finding, SearchFinding):
         caption = "Cost against accuracy on the searched half."
         return plot(caption, (7, 3.8), partial(_draw_front, finding))
+    if isinstance(finding, AccumulatorFinding):
+        caption = "The width of each layer's sum: seen on the samples, safe, and in the spec."
+        return plot(caption, (7, 1 + 0.18 * len(finding.layers)), partial(_draw_widths, finding))
     layers = finding.layers[:_MOST_LAYERS]
     return plot("The worst layers.", (7, 1 + 0.22 * len(layers)), partial(_draw_harms, layers))
 
@@ -46,6 +51,19 @@ def _draw_harms(layers: list[LayerStudy], axes: Axes) -> None:
     axes.invert_yaxis()
     if layers:
         add_legend(axes)
+
+
+def _draw_widths(finding: AccumulatorFinding, axes: Axes) -> None:
+    layers = finding.layers
+    places = range(len(layers))
+    axes.barh(places, [layer.safe_width or 0 for layer in layers], color="0.8", label="safe")
+    axes.barh(places, [layer.observed_width for layer in layers], height=0.5, label="seen")
+    axes.plot([layer.width for layer in layers], places, "|", color="C3", mew=2, label="spec")
+    axes.set_yticks(places, [short_label(label) for label in layer_labels(finding)])
+    units = dict.fromkeys("a float's exponent bits" if each.is_float else "bits" for each in layers)
+    axes.set(xlabel=", or ".join(units), ylim=(len(layers) - 0.5, -0.5))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    add_legend(axes)
 
 
 def _draw_front(finding: SearchFinding, axes: Axes) -> None:

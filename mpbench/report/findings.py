@@ -1,10 +1,11 @@
-"""The findings of `explain` and `search` as tables and sentences, for the terminal and the page."""
+"""Findings as tables and sentences, for the terminal, Markdown and the page."""
 
 from dataclasses import dataclass
 
 from mpbench.analysis.causes import Cause
 from mpbench.analysis.findings import (
     MOST_DECIBELS,
+    AccumulatorFinding,
     ExplainFinding,
     Finding,
     LayerStudy,
@@ -13,6 +14,7 @@ from mpbench.analysis.findings import (
     SearchFinding,
     common_loss_scales,
 )
+from mpbench.report.accumulators import accumulator_blocks
 from mpbench.report.rows import Row
 from mpbench.report.terminal import Grid, cost_text
 from mpbench.tasks.statistics import SIGNIFICANCE
@@ -41,7 +43,7 @@ Block = Grid | Flags | str  # a string is a paragraph
 
 
 def blocks_of(finding: Finding, most_layers: int | None = None) -> list[Block]:
-    """Returns a finding's tables, paragraphs and flags, with at most `most_layers` in a table."""
+    """Returns a finding's tables, paragraphs and flags, with `explain`'s `most_layers` worst."""
     blocks: list[Block] = []
     if origin := finding.origin:
         blocks.append(
@@ -50,6 +52,8 @@ def blocks_of(finding: Finding, most_layers: int | None = None) -> list[Block]:
         )
     if isinstance(finding, SearchFinding):
         return blocks + _front(finding) + [_conclusion(finding)]
+    if isinstance(finding, AccumulatorFinding):
+        return [*blocks, *accumulator_blocks(finding)]
     layers = finding.layers[:most_layers]
     if not layers:
         return [*blocks, "No layer is simulated."]
@@ -57,6 +61,11 @@ def blocks_of(finding: Finding, most_layers: int | None = None) -> list[Block]:
     if finding.training:
         blocks += _gradients(finding, layers)
     return blocks + _lost_values(finding, layers) + _verdict(finding)
+
+
+def heading_of(finding: Finding) -> str:
+    """Names a finding among the others of a report."""
+    return f"{finding.kind.title()}: {finding.title}"
 
 
 def mismatch(finding: Finding, rows: list[Row]) -> str | None:

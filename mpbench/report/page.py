@@ -7,7 +7,7 @@ from mpbench.analysis.findings import Finding
 from mpbench.report.drawing import Plot
 from mpbench.report.files import cells_table, comparison_tables
 from mpbench.report.finding_plots import plot_of_finding
-from mpbench.report.findings import Flags, blocks_of, mismatch
+from mpbench.report.findings import Flags, blocks_of, heading_of, mismatch
 from mpbench.report.result_plots import plots_of_results
 from mpbench.report.sections import Section
 from mpbench.report.summary import Summary
@@ -71,7 +71,7 @@ def _results(sections: list[Section], pivot: str | None) -> Iterator[str]:
 def _findings(findings: list[Finding], sections: list[Section]) -> Iterator[str]:
     rows = [row for section in sections for row in section.rows]
     for finding in findings:
-        yield _element("h2", f"{finding.kind.title()}: {finding.title}")
+        yield _element("h2", heading_of(finding))
         if warning := mismatch(finding, rows):
             yield _element("p", warning, attributes=' class="warning"')
         yield _figure(plot_of_finding(finding))

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from mpbench.analysis.findings import Finding
 from mpbench.report.captions import captions
-from mpbench.report.findings import Flags, blocks_of
+from mpbench.report.findings import Flags, blocks_of, heading_of, mismatch
 from mpbench.report.rows import InputColumns
 from mpbench.report.sections import Section
 from mpbench.report.summary import Line, Summary
@@ -17,6 +17,7 @@ from mpbench.tasks.base import Metric
 
 _LARGE_DROP = 10  # percentage points below the baseline, shown in red
 _NOTABLE_DROP = 1  # shown in yellow
+_MOST_REPORTED_LAYERS = 8  # of `explain`'s
 
 
 def print_sections(console: Console, sections: list[Section], pivot: str | None = None) -> None:
@@ -112,9 +113,24 @@ def print_inputs(console: Console, model: str, inputs: InputColumns) -> None:
 
 
 def print_finding(console: Console, finding: Finding, most_layers: int | None = None) -> None:
-    """Prints what `explain` or `search` found, with at most `most_layers` layers in a table."""
+    """Prints a finding under its title. Of `explain`'s layers, it prints `most_layers`."""
     console.print()
     say(console, finding.title, "bold")
+    _print_blocks(console, finding, most_layers)
+
+
+def print_findings(console: Console, findings: list[Finding], sections: list[Section]) -> None:
+    """Prints a report's findings, and warns of any that was made on other data or weights."""
+    rows = [row for section in sections for row in section.rows]
+    for finding in findings:
+        console.print()
+        say(console, heading_of(finding), "bold")
+        if warning := mismatch(finding, rows):
+            console.print(Text(warning, "yellow"))
+        _print_blocks(console, finding, _MOST_REPORTED_LAYERS)
+
+
+def _print_blocks(console: Console, finding: Finding, most_layers: int | None) -> None:
     for block in blocks_of(finding, most_layers):
         if isinstance(block, Grid):
             console.print()

@@ -139,7 +139,9 @@ def test_a_rounding_sums_bound_is_the_most_that_any_input_reaches(text):
     assert layer.worst == layer.observed
 
 
-@pytest.mark.parametrize("text", ["e2m1/e3m3:kahan", "e2m1/e5m1:sr/e3m3:sr"])
+@pytest.mark.parametrize(
+    "text", ["e2m1/e3m3:kahan", pytest.param("e2m1/e5m1:sr/e3m3:sr", marks=pytest.mark.slow)]
+)
 def test_kahans_and_stochastic_sums_stay_within_their_bounds(text):
     linear = nn.Linear(5, 4)
     linear.weight.data, linear.bias.data = 1.2 * torch.randn(4, 5).clamp(-2, 2), torch.randn(4)
@@ -162,6 +164,7 @@ def test_an_integer_sums_bound_is_the_most_that_any_codes_reach(text, codes):
     assert layer.worst == layer.observed
 
 
+@pytest.mark.slow
 def test_products_that_wrap_are_bounded_by_their_format():
     linear = with_codes(nn.Linear(4, 3), 3)
     layer = only_layer(linear, "int3/int3:wrap/int8", every_input(range(-3, 4), 4))
@@ -210,7 +213,10 @@ def test_only_factors_that_no_input_changes_count_as_weights(multiply, from_weig
     assert (layer.from_weights, layer.worst) == (from_weights, (-reach, reach))
 
 
-@pytest.mark.parametrize("text", ["int8/int32", "w8a8/int32:wrap", "fixed6.2/fixed24.4"])
+@pytest.mark.parametrize(
+    "text",
+    ["int8/int32", "w8a8/int32:wrap", pytest.param("fixed6.2/fixed24.4", marks=pytest.mark.slow)],
+)
 def test_an_input_built_to_overflow_fits_the_safe_width_and_no_less(text):
     linear = nn.Linear(70, 5)
     linear.weight.data *= 30
