@@ -17,12 +17,12 @@ from mpbench.suite.config import load_config
 def export(
     suite: Suite = None,
     *,
-    out: Annotated[Path, typer.Option(metavar="FILE", help="The file to write.")] = Path(
-        "model.safetensors"
-    ),
+    out: Annotated[
+        Path, typer.Option(metavar="FILE", help="The file to write: .safetensors or .onnx.")
+    ] = Path("model.safetensors"),
     **flags: Any,
 ) -> None:
-    """Write one model in one spec, with its weights packed, for mpbench.load."""
+    """Write one model in one spec, with its weights packed, for mpbench.load or as ONNX."""
     config = load_config(suite, flags)
     check_destination(out)
 

@@ -11,7 +11,8 @@ from mpbench.conversion.adjustments import match_model_to_state
 from mpbench.conversion.convert import precisions_in, route_all
 from mpbench.conversion.copies import copy_of
 from mpbench.conversion.kept import widened
-from mpbench.errors import InputError, first_line
+from mpbench.errors import DamagedFileError, InputError, first_line
+from mpbench.exporting.destination import is_onnx
 from mpbench.exporting.extra_state import decode_extra_state
 from mpbench.exporting.file_format import (
     DAMAGE_ERRORS,
@@ -49,7 +50,7 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Mod
         `classes` and `preprocessing`, or None if the file does not give them.
 
     Raises:
-        InputError: The file is missing, damaged or no export, or it does not fit the model.
+        InputError: The file is missing, damaged, ONNX or no export, or it does not fit the model.
 
     Example:
         >>> resnet = mpbench.load("resnet18.safetensors")
@@ -59,7 +60,7 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Mod
         raise InputError(f"load takes a model that has been built, not {model!r}")
     if not Path(path).is_file():
         raise InputError(f"there is no file {str(path)!r}")
-    export = read_export(Path(path))
+    export = _read(Path(path))
     try:
         export = adopt_own_arithmetic(export)
         loaded = build_model(export.header.origin) if model is None else copy_of(model).cpu()
@@ -72,6 +73,18 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Mod
     loaded.origin = export.header.origin  # type: ignore[assignment]
     vars(loaded)[LOADED_ORIGIN] = export.header.origin
     return loaded.eval()
+
+
+def _read(path: Path) -> Export:
+    try:
+        return read_export(path)  # whatever the suffix, since release 0.1.0 allowed any
+    except DamagedFileError:
+        if not is_onnx(path):
+            raise
+    raise InputError(
+        f"{path} is an ONNX file, which is for a runtime such as onnxruntime; "
+        "load reads exports that end in .safetensors"
+    )
 
 
 def _with_exported_layers(model: nn.Module, export: Export) -> nn.Module:

@@ -60,24 +60,31 @@ class PackableWeight:
         return code_bytes + sum(tensor.nbytes for tensor in scales.values())
 
     def _scaled(self) -> Scaled:
-        """Rounds the weight as the layer does, into elements and scales.
+        by_row = self.kind == "embedding"
+        return rounded_weight(self.arranged, self.format, self.loaded, by_row)
 
-        A weight that is unchanged since it was loaded from an export keeps that file's scales. In
-        an embedding table, each unchanged row does.
-        """
-        view = self.arranged.view.detach().float().cpu()
-        along = self.arranged.along
-        fresh = split(view, self.format, along, seed=0)
-        if self.loaded is None:
-            return fresh
-        loaded = self.loaded.values_on(self.arranged.view.device).cpu()
-        if loaded.numel() != view.numel():
-            return fresh
-        stored = unpack(self.loaded.parts, self.format, list(view.shape), along.axis)
-        unchanged = view == loaded.view(view.shape)
-        if self.kind != "embedding":
-            return stored if unchanged.all() else fresh
-        return _merge_rows(unchanged.all(1).view(-1, 1, 1), stored, fresh)
+
+def rounded_weight(
+    arranged: Arranged, target: Format, loaded: LoadedWeight | None, by_row: bool = False
+) -> Scaled:
+    """Rounds a weight as its layer does, into elements and scales.
+
+    A weight that is unchanged since it was loaded from an export keeps that file's scales. With
+    `by_row`, as in an embedding table, each unchanged row does.
+    """
+    view = arranged.view.detach().float().cpu()
+    along = arranged.along
+    fresh = split(view, target, along, seed=0)
+    if loaded is None:
+        return fresh
+    loaded_values = loaded.values_on(arranged.view.device).cpu()
+    if loaded_values.numel() != view.numel():
+        return fresh
+    stored = unpack(loaded.parts, target, list(view.shape), along.axis)
+    unchanged = view == loaded_values.view(view.shape)
+    if not by_row:
+        return stored if unchanged.all() else fresh
+    return _merge_rows(unchanged.all(1).view(-1, 1, 1), stored, fresh)
 
 
 def _merge_rows(is_unchanged: Tensor, stored: Scaled, fresh: Scaled) -> Scaled:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from mpbench.conversion.copies import copy_of
 from mpbench.conversion.routing import refuse_added_layers, route_of
 from mpbench.errors import InputError
-from mpbench.exporting.destination import check_destination
+from mpbench.exporting.destination import check_destination, is_onnx
 from mpbench.exporting.extra_state import encode_extra_state
 from mpbench.exporting.file_format import Export, Header
 from mpbench.exporting.loading import load
@@ -43,7 +43,8 @@ def export(
 ) -> None:
     """Writes a converted model to a safetensors file, with its weights packed in their formats.
 
-    The file is kept only if `load` gives the model's own outputs from it, bit for bit.
+    The file is kept only if `load` gives the model's own outputs from it, bit for bit. A path that
+    ends in `.onnx` gets an ONNX file instead, with QuantizeLinear and DequantizeLinear nodes.
 
     Args:
         model: A converted or native model. It is not changed.
@@ -56,17 +57,23 @@ def export(
     Raises:
         InputError: There is no example, the path holds another kind of file or names another
             format, the model holds something that only a pickle could store, or the file would
-            give other outputs. Nothing is written then.
+            give other outputs. For ONNX, the `onnx` extra is missing, or a layer has a feature that
+            ONNX cannot express. Nothing is written then.
 
     Example:
         >>> narrow = mpbench.convert(model, "int4")
         >>> mpbench.export(narrow, "mine.safetensors", images)
         >>> loaded = mpbench.load("mine.safetensors", MyModel())
+        >>> mpbench.export(mpbench.calibrate(narrow, [images]), "mine.onnx", images)
     """
     if not (inputs or keyword_inputs):
         raise InputError("export needs an example input, as in export(model, path, images)")
     example = ModelInputs.of(model, inputs, keyword_inputs)
     loaded_origin = vars(model).get(LOADED_ORIGIN)
+    if origin is None and loaded_origin and is_onnx(Path(path)):
+        still_fits = _has_classes_of(loaded_origin, model, example)
+        _write_onnx(model, Path(path), example, loaded_origin if still_fits else None)
+        return
     if origin is None and loaded_origin:
         with suppress(_DifferentModelError):  # its layers have changed, so it gets no origin
             _write_and_check(model, Path(path), example, loaded_origin, skeleton=None)
@@ -89,9 +96,14 @@ def write_export(
         example: Inputs that the model takes.
         origin: The model's name, classes and preprocessing, if they are known.
         skeleton: A newly built model to load the file into. By default it is the origin's model if
-            the registry has that, and otherwise a copy of `model` without its weights.
+            the registry has that, and otherwise a copy of `model` without its weights. An ONNX file
+            needs none.
     """
-    _write_and_check(model, path, example, origin.stored() if origin else None, skeleton)
+    stored_origin = origin.stored() if origin else None
+    if is_onnx(path):
+        _write_onnx(model, path, example, stored_origin)
+    else:
+        _write_and_check(model, path, example, stored_origin, skeleton)
 
 
 def weight_bytes(model: nn.Module, *inputs: object, **keyword_inputs: object) -> int:
@@ -100,6 +112,23 @@ def weight_bytes(model: nn.Module, *inputs: object, **keyword_inputs: object) ->
     unpacked = [value for key, value in model.state_dict().items() if key not in packable]
     unpacked_bytes = sum(tensor.nbytes for tensor in tensors_in(unpacked))
     return unpacked_bytes + sum(weight.packed_bytes() for weight in packable.values())
+
+
+def _write_onnx(
+    model: nn.Module, path: Path, example: ModelInputs, origin: StoredOrigin | None
+) -> None:
+    check_destination(path)  # which tells of a missing extra, before it is imported
+
+    from mpbench.exporting.onnx.writing import write_onnx
+
+    write_onnx(model, path, example, origin)
+
+
+def _has_classes_of(origin: StoredOrigin, model: nn.Module, example: ModelInputs) -> bool:
+    """Tells whether a loaded model still has an output for each of its origin's classes."""
+    with measuring(model):
+        results = results_in(example.run(copy_of(model).eval()))
+    return bool(results) and results[0].shape[1:2] == (len(origin["classes"]),)
 
 
 def _write_and_check(

@@ -183,7 +183,7 @@ def test_the_command_leaves_its_checkpoint_alone(cli, small_data):
     assert Path("model.safetensors").read_bytes() == before
 
 
-@pytest.mark.parametrize("name", ["q.onnx", "q.PT", "q.tflite"])
+@pytest.mark.parametrize("name", ["q.ort", "q.PT", "q.tflite"])
 def test_a_name_of_another_format_is_refused_before_any_work(name, cli):
     with pytest.raises(InputError, match="names another format"):
         mpbench.export(mpbench.convert(Residual(), "int4"), name, X)

@@ -1,0 +1,1 @@
+"""Writes a converted model as ONNX, with QuantizeLinear and DequantizeLinear (QDQ) nodes."""
