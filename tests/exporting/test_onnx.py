@@ -144,7 +144,8 @@ def test_weights_are_stored_once_as_codes_of_their_own_type(many_specs):
     for layer, type_name in types.items():
         codes = stored[f"{layer}.weight.codes"]
         assert onnx.TensorProto.DataType.Name(codes.data_type) == type_name
-        assert tuple(codes.dims) == model[layer].weight.shape
+        assert sorted(codes.dims) == sorted(model[layer].weight.shape)  # MatMul's is transposed
+        assert stored[f"{layer}.weight.zero_point"].data_type == codes.data_type
     assert len(stored["int4.weight.codes"].raw_data) == model["int4"].weight.numel() // 2
     assert [name for name in stored if name.endswith(".weight")] == ["kept.weight"]
     assert [tuple(tensor.dims) for tensor in stored.values()].count((40, 8, 2, 2)) == 1
@@ -259,6 +260,7 @@ def test_a_model_with_a_fixed_batch_is_exported_quietly_and_left_unchanged(tmp_p
         ("e4m3fn:scaled/h100", "the matrix unit"),
         ("int8/int12/int32", "products in int12"),
         ("int8/mitchell/int32", "the table multiplier mitchell"),
+        ("w8a8/int32:requant", "the integer multiplier and shift of int32:requant"),
         ("int8:sr", r"its input in int8:sr \(rounded stochastically"),
         ("int8:rz@fp32", r"its weight in int8:rz \(rounded toward zero"),
         ("e5m2:ftz/fp32", "its input in e5m2:ftz .*flushed"),
@@ -304,6 +306,7 @@ def with_nan():
     [
         (lambda: mpbench.convert(nn.ReLU(), "int8", ops="all"), "a simulated activation operator"),
         (lambda: mpbench.convert(Einsum(), "e5m2/fp32"), "a simulated einsum"),
+        (lambda: mpbench.convert(Square(), "int8"), "dynamic scales.*'op:matmul=fp32'"),
         (lambda: mpbench.convert(with_nan(), "int8@fp32"), "a NaN in its weight"),
         (lambda: nn.Sequential(qpt.Quantizer("e5m2")), r"'0' \(Quantizer\) has a rounding"),
         (lambda: to_native(nn.Linear(5, 2), "native-bf16"), "the type native-bf16"),

@@ -91,7 +91,6 @@ def check_against_the_runtime(model, path):
         p_values[name] = binomtest(lost, lost + won).pvalue if lost + won else 1  # McNemar's test
     assert max(errors.values()) < 1e-5
     assert (ours == labels).float().mean() > 0.75
-    del p_values["default"]  # whose 8-bit kernels saturate on x86 processors without VNNI
     assert min(p_values.values()) > 0.05
 
 

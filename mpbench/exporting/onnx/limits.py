@@ -46,6 +46,10 @@ def check_precision(layer: str, kind: str, precision: Precision) -> None:
     if kind not in PRODUCT_KINDS:
         remedy = f"the rule 'op:{kind}=fp32' keeps it in float32"
         raise InexpressibleError.of(layer, f"a simulated {kind} operator", remedy)
+    if precision.forward.requant:  # ONNX leaves the rounding of a rescaled sum to each runtime
+        feature = f"the integer multiplier and shift of {precision.forward.accumulator}"
+        remedy = "an output= format in its place rounds the output in float32"
+        raise InexpressibleError.of(layer, feature, remedy)
     for role in _FORWARD_ROLES:
         quantiser = precision.quantisers.get(role)
         if callable(quantiser):

@@ -168,7 +168,7 @@ def _in_float32(product: ProductLayer, x: Tensor, weight: Tensor, bias: Tensor |
 def _convolution(product: Conv, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     geometry = product.geometry
     if geometry.padding_after != geometry.padding_before:  # "same", with an even kernel
-        extra_padding = []
+        extra_padding: list[int] = []
         for before, after in zip(geometry.padding_before, geometry.padding_after, strict=True):
             extra_padding = [0, after - before, *extra_padding]
         x = functional.pad(x, extra_padding)

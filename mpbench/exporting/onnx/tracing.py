@@ -94,7 +94,8 @@ def _check_dynamic_scales(model: nn.Module, rounding: Rounding, will_calibrate: 
     site = rounding.site
     route = vars(model.get_submodule(site.name))[ROUTE]
     if (site.kind, rounding.role) not in calibratable(route):
-        remedy = "give it a format with a :range and no blocks, or keep the layer in fp32"
+        pattern = f"{site.name}&op:{site.kind}".lstrip("&")
+        remedy = f"give it a format with a :range and no blocks, or add the rule '{pattern}=fp32'"
     elif will_calibrate:
         return
     else:

@@ -79,7 +79,27 @@ def _exported(traced: Trace) -> ir.Model:
     ClearMetadataAndDocStringPass()(model)
     # A layer that runs several times has a mark, and so a copy of its codes, for each call.
     DeduplicateHashedInitializersPass()(model)
+    _separate_zero_points(model.graph)
     return model
+
+
+def _separate_zero_points(graph: ir.Graph) -> None:
+    """Gives each weight its own zero points again, where the exporter has merged equal ones.
+
+    ONNX Runtime's option `session.x64quantprecision` rewrites them, and fails on a shared one.
+    """
+    for node in graph:
+        if node.op_type != "DequantizeLinear" or len(node.inputs) < 3:
+            continue
+        codes, _, shared = node.inputs
+        if codes is None or shared is None or not codes.is_initializer():
+            continue
+        name = f"{str(codes.name).removesuffix('.codes')}.zero_point"
+        if shared.const_value is not None and name not in graph.initializers:
+            tensor = ir.Tensor(shared.const_value.numpy(), shared.const_value.dtype, name=name)
+            own = ir.Value(name=name, shape=shared.shape, type=shared.type, const_value=tensor)
+            graph.register_initializer(own)
+            node.replace_input_with(2, own)
 
 
 def _name_batch_axis(graph: ir.Graph) -> None:
