@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from mpbench.conversion.audit import audit
     from mpbench.conversion.convert import convert
     from mpbench.exporting.loading import load
+    from mpbench.exporting.vectors.writing import write_vectors
     from mpbench.exporting.writing import export
     from mpbench.formats.numbers import Binary8, FixedPoint, FloatingPoint, SuperNormalFloat
     from mpbench.formats.registration import register_format, register_multiplier
@@ -42,6 +43,7 @@ __all__ = [
     "register_multiplier",
     "register_task",
     "register_transform",
+    "write_vectors",
 ]
 
 # Each name's module is imported at its first use, so that `mpbench --help` does not wait for torch.
@@ -57,6 +59,7 @@ _MODULE_OF = {
     "FixedPoint": "formats.numbers",
     "calibrate": "transforms.calibration",
     "export": "exporting.writing",
+    "write_vectors": "exporting.vectors.writing",
     "load": "exporting.loading",
     "FloatingPoint": "formats.numbers",
     "audit": "conversion.audit",

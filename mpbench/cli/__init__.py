@@ -20,6 +20,7 @@ from mpbench.cli import (
     report,
     run,
     search,
+    vectors,
 )
 from mpbench.cli.startup import ask_for_huge_pages
 from mpbench.errors import InputError, MpbenchError, first_line
@@ -59,6 +60,7 @@ for command in (
     search.search,
     accumulators.accumulators,
     export.export,
+    vectors.vectors,
     formats.formats,
     models.models,
     bench.bench,

@@ -35,7 +35,7 @@ def encode(values: Tensor, target: KernelFormat) -> NDArray[np.int64]:
         codes_in_order = by_code.argsort()  # with NaN last, where a search for it ends too
         return codes_in_order[np.searchsorted(by_code, x, sorter=codes_in_order)]
     finite = np.nan_to_num(x, nan=0, posinf=0, neginf=0)
-    if _is_twos_complement(target):
+    if is_twos_complement(target):
         return np.ldexp(finite, -target.step_exponent).astype(np.int64) % 2**target.bits
     is_subnormal = np.abs(finite) < target.min_normal
     exponents = np.where(is_subnormal, target.min_exponent, np.frexp(finite)[1] - 1)
@@ -54,7 +54,7 @@ def decode(codes: NDArray[np.int64], target: KernelFormat) -> Tensor:
     if isinstance(target, TableFormat):
         return torch.tensor(target.table.by_code)[torch.from_numpy(codes)]
     sign_bit = 1 << (target.bits - 1)
-    if _is_twos_complement(target):
+    if is_twos_complement(target):
         integers = np.where(codes < sign_bit, codes, codes - 2**target.bits)
         return torch.from_numpy(np.ldexp(integers, target.step_exponent)).float()
     unsigned_codes = codes % sign_bit
@@ -169,6 +169,6 @@ def _has_nan(target: KernelFormat) -> bool:
     return target.specials not in (Specials.NONE, Specials.TWOS_COMPLEMENT)
 
 
-def _is_twos_complement(target: FloatFormat) -> bool:
+def is_twos_complement(target: FloatFormat) -> bool:
     """Tells whether a format is fixed point or an integer, which have one exponent bit here."""
     return target.exp == 1 and target.specials is not Specials.P3109

@@ -61,8 +61,14 @@ class Contraction:
         """Returns the factors `a` and `b` and the bias of the sums with these numbers.
 
         Each has a row for each sum. The factors have a column for each term, in the kernel's order,
-        and the bias has one column, of zeros if there is no bias.
+        and the bias has one column, of zeros if there is no bias. All are finite.
         """
+        # Adding zero turns padding, which is -0, into an ordinary zero.
+        a, b, bias = (part.nan_to_num(0, 0, 0) + 0 for part in self.staged_operands_of(numbers))
+        return a, b, bias
+
+    def staged_operands_of(self, numbers: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the same just as the kernel reads them, with padding as -0."""
         starts = numbers.new_zeros(_TENSORS, len(numbers))
         for group in reversed(self._result_loops):
             starts += _offsets(group, numbers % group.count)
@@ -124,6 +130,4 @@ def _offsets(group: Axes, indices: Tensor) -> Tensor:
 
 def _elements_at(tensor: Tensor, offsets: Tensor) -> Tensor:
     """Reads at offsets in memory from the tensor's first element, as the kernels count."""
-    elements = tensor.as_strided((int(offsets.max()) + 1,), (1,))[offsets.to(tensor.device)]
-    # Adding zero turns padding, which is -0, into an ordinary zero.
-    return elements.nan_to_num(nan=0, posinf=0, neginf=0) + 0
+    return tensor.as_strided((int(offsets.max()) + 1,), (1,))[offsets.to(tensor.device)]
