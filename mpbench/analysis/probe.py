@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from mpbench.analysis.findings import Origin
-from mpbench.analysis.table_products import bits_given_up
 from mpbench.conversion.audit import Audit, audit
 from mpbench.conversion.convert import settle
 from mpbench.conversion.routing import ROUTE
 from mpbench.errors import InputError
+from mpbench.formats.costs import bits_given_up
 from mpbench.formats.settings import PRODUCT_KINDS
 from mpbench.models.outputs import main_output
 from mpbench.ops.precision import PLAIN_FLOAT32, Precision
@@ -169,7 +169,7 @@ class Widths:
         """Gives those of a layer's forward pass."""
         sides = {role: precision.format(role) for role in precision.forward.sides}
         spec = precision.forward.with_sides(**sides)
-        return cls(*spec.bits, given_up=bits_given_up(spec) if spec.table else 0)
+        return cls(*spec.bits, given_up=bits_given_up(spec))
 
     @property
     def total(self) -> float:
