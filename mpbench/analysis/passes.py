@@ -71,7 +71,7 @@ class Observed:
 class Batch:
     """Samples that are run again and again, in one arithmetic after another."""
 
-    images: Codes
+    images: Codes | Tensor
     targets: Tensor
     loss: Callable[[Tensor, Tensor], Tensor]  # the task's
     device: torch.device

@@ -47,8 +47,13 @@ class Coding:
     dtype: str = "float32"  # or "uint8" or "int8": the suite's data_dtype
     mean_image: Tensor | None = None  # if given, int8 subtracts it, and not each channel's mean
 
-    def encode(self, pixels: Tensor) -> Codes:
-        """Gives a batch as 8-bit codes, with what it takes to normalise them on the device."""
+    def encode(self, pixels: Tensor) -> Codes | Tensor:
+        """Gives a batch as 8-bit codes, with what it takes to normalise them on the device.
+
+        Ready inputs, which are in floating point, stay as they are.
+        """
+        if pixels.is_floating_point():
+            return pixels
         mean = torch.tensor(self.preprocessing.mean).view(-1, 1, 1)
         std = torch.tensor(self.preprocessing.std).view(-1, 1, 1)
         if self.dtype != "int8":
@@ -74,7 +79,7 @@ class InOrder:
         self.batch_size = batch_size
         self._coding = coding
 
-    def __iter__(self) -> Iterator[tuple[Codes, Tensor]]:
+    def __iter__(self) -> Iterator[tuple[Codes | Tensor, Tensor]]:
         targets = self.inputs.targets
         for indices in torch.arange(len(self.inputs)).split(self.batch_size):
             yield self._coding.encode(self.inputs.pixels(indices)), targets[indices]
@@ -111,7 +116,7 @@ class Shuffled(InOrder):
     def __len__(self) -> int:
         return math.ceil(self.samples / self.batch_size)
 
-    def __iter__(self) -> Iterator[tuple[Codes, Tensor]]:
+    def __iter__(self) -> Iterator[tuple[Codes | Tensor, Tensor]]:
         generator = np.random.default_rng([self._seed, self._epoch])
         order = torch.from_numpy(generator.permutation(len(self.inputs)))[: self.samples]
         for indices in order.split(self.batch_size):

@@ -2,23 +2,44 @@
 
 import hashlib
 import re
-from concurrent.futures import ThreadPoolExecutor
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mpbench.data.image_files import open_image
+from mpbench.data.image_files import file_digests, open_image
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Indices = NDArray[np.int64]
 
-_FILES_PER_CHUNK = 256
-# The hashes of the files read so far, by device, inode, size and times.
-# An edited file always gets a new entry, since no program can set its ctime back.
-_file_digests: dict[tuple[int, ...], bytes] = {}
+_IMAGES_PER_CHUNK = 256
+
+
+class ReadyInput(ABC):
+    """A sample that its owner has prepared for the model, so that no preprocessing applies."""
+
+    @property
+    @abstractmethod
+    def digest(self) -> bytes:
+        """A hash of the input."""
+
+    @abstractmethod
+    def load(self) -> "Tensor":
+        """Gives the input, in floating point and with no axis of samples."""
+
+
+class Annotation(ABC):
+    """What is known of one sample besides its label, such as its mask or its boxes."""
+
+    @property
+    @abstractmethod
+    def digest(self) -> bytes:
+        """A hash of its contents."""
 
 
 def is_synset(name: str) -> bool:
@@ -30,21 +51,29 @@ def is_synset(name: str) -> bool:
 class Split:
     """The images of one part of a data set, such as its training part, with their labels."""
 
-    images: NDArray[np.generic]  # uint8 [sample, channel, row, column], or one Path a sample
+    # In uint8 as [sample, channel, row, column]; or one file, or one `ReadyInput`, a sample.
+    images: NDArray[np.generic]
     labels: Indices  # into the data set's classes
     chosen: Indices | None = None  # for a subset, its samples' indices in the split it came from
+    annotations: NDArray[np.object_] | None = None  # one `Annotation` a sample
 
     def __len__(self) -> int:
         return len(self.labels)
 
     @property
     def in_files(self) -> bool:
-        """Whether the images are paths of files, and not pixels."""
-        return self.images.ndim == 1
+        """Whether the images are files, which `open_image` decodes."""
+        return self.images.ndim == 1 and not self.is_ready
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether each image is a `ReadyInput`."""
+        return len(self.images) > 0 and isinstance(self.images[0], ReadyInput)
 
     def subset(self, chosen: Indices) -> "Split":
         """Gives the samples at these indices."""
-        return Split(self.images[chosen], self.labels[chosen], chosen)
+        annotations = None if self.annotations is None else self.annotations[chosen]
+        return Split(self.images[chosen], self.labels[chosen], chosen, annotations)
 
     def without(self, other: "Split") -> "Split":
         """Gives the samples that are not in `other`, which is this split or a `subset` of it."""
@@ -91,16 +120,17 @@ class Split:
     @cached_property
     def digests(self) -> list[bytes]:
         """A hash of each sample's file or pixels."""
-        if not self.in_files:
-            return [hashlib.sha256(image.tobytes()).digest() for image in self.images]
-        starts = range(0, len(self), _FILES_PER_CHUNK)
-        chunks = [self.images[start : start + _FILES_PER_CHUNK].tolist() for start in starts]
-        with ThreadPoolExecutor() as threads:
-            return list(chain.from_iterable(threads.map(_hash_files, chunks)))
+        if self.is_ready:
+            return [image.digest for image in self.images]
+        if self.in_files:
+            return file_digests(self.images.tolist())
+        return [hashlib.sha256(image.tobytes()).digest() for image in self.images]
 
     @cached_property
     def pixel_digests(self) -> list[bytes]:
         """A hash of each sample's pixels in RGB, which is the same for a file as for an array."""
+        if self.is_ready:
+            return self.digests
         digests = []
         for image in self.images:
             if self.in_files:
@@ -112,25 +142,17 @@ class Split:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of the labels and the images' contents, wherever they are stored."""
+        """A hash of the labels, the images and any annotations, wherever they are stored."""
         digest = hashlib.sha256(self.labels.tobytes())
-        if self.in_files:
+        if self.images.ndim == 1:
             digest.update(b"".join(self.digests))
         else:
-            digest.update(repr(self.images.shape).encode() + self.images.tobytes())
+            digest.update(repr(self.images.shape).encode())
+            for start in range(0, len(self), _IMAGES_PER_CHUNK):  # so that memory stays flat
+                digest.update(self.images[start : start + _IMAGES_PER_CHUNK].tobytes())
+        if self.annotations is not None:
+            digest.update(b"".join(annotation.digest for annotation in self.annotations))
         return digest.hexdigest()
-
-
-def _hash_files(paths: list[Path]) -> list[bytes]:
-    digests = []
-    for path in paths:
-        stat = path.stat()
-        key = (stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-        if key not in _file_digests:
-            with path.open("rb") as file:
-                _file_digests[key] = hashlib.file_digest(file, "sha256").digest()
-        digests.append(_file_digests[key])
-    return digests
 
 
 @dataclass(frozen=True)

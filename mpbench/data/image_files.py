@@ -1,7 +1,10 @@
 """Finds the image files in a folder, and opens them."""
 
+import hashlib
 import os
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +18,10 @@ _SYSTEM_NAMES = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "mpbench-r
 _UNDECODED_FORMATS = ("BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "PALM", "PDF", "WMF")
 # In these, a grey image of more than 8 bits is unsigned, and its header gives its range.
 _DEEP_GREY_FORMATS = ("PNG", "PPM", "JPEG2000")
+_FILES_PER_CHUNK = 256
+# The hashes of the files read so far, by device, inode, size and times.
+# An edited file always gets a new entry, since no program can set its ctime back.
+_file_digests: dict[tuple[int, ...], bytes] = {}
 
 
 def is_image(name: str) -> bool:
@@ -75,6 +82,26 @@ def open_image(path: Path, decode: bool = True) -> Image.Image:
             return image.convert("RGB")
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(f"cannot read the image {path} ({first_line(error)})") from None
+
+
+def file_digests(paths: list[Path]) -> list[bytes]:
+    """Hashes the contents of each file."""
+    starts = range(0, len(paths), _FILES_PER_CHUNK)
+    chunks = [paths[start : start + _FILES_PER_CHUNK] for start in starts]
+    with ThreadPoolExecutor() as threads:
+        return list(chain.from_iterable(threads.map(_hash_files, chunks)))
+
+
+def _hash_files(paths: list[Path]) -> list[bytes]:
+    digests = []
+    for path in paths:
+        stat = path.stat()
+        key = (stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        if key not in _file_digests:
+            with path.open("rb") as file:
+                _file_digests[key] = hashlib.file_digest(file, "sha256").digest()
+        digests.append(_file_digests[key])
+    return digests
 
 
 def _bits_per_sample(image: Image.Image) -> int:

@@ -18,6 +18,7 @@ from torchvision.transforms.functional import resize, rgb_to_grayscale
 
 from mpbench.data.dataset import Data, Split
 from mpbench.data.image_files import open_image
+from mpbench.data.workers import decoding_threads
 from mpbench.errors import InputError
 from mpbench.files import cache_dir
 
@@ -131,7 +132,12 @@ class Inputs:
         return len(self.targets)
 
     def pixels(self, indices: Tensor) -> Tensor:
-        """Gives images in uint8, at the model's size. A grey array may keep its one channel."""
+        """Gives images in uint8, at the model's size. A grey array may keep its one channel.
+
+        Ready inputs come as they are.
+        """
+        if self._split.is_ready:
+            return torch.stack([image.load() for image in self._split.images[indices.numpy()]])
         if self._split.in_files or self._preprocessing != self._preprocessing.plainly_resized():
             return self._read_or_decode(indices.tolist())
         pixels = torch.from_numpy(self._split.images[indices.numpy()])
@@ -144,7 +150,7 @@ class Inputs:
         """Reads images from the temporary file, or decodes them and adds them while it has room."""
         file, capacity = self._temporary_file
         missing = [index for index in indices if index not in self._file_positions]
-        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+        with ThreadPoolExecutor(decoding_threads()) as threads:
             decoded = dict(zip(missing, threads.map(self._decode, missing), strict=True))
         pixels = torch.empty(len(indices), *self._preprocessing.input_size, dtype=torch.uint8)
         for image, index in zip(pixels, indices, strict=True):

@@ -24,6 +24,7 @@ class Model(ABC):
     prefix = ""  # selects the library in `--models`, as "timm:" does
     # Heads that never reach the logits, so that a checkpoint may have them or not.
     auxiliary_layers: ClassVar[tuple[str, ...]] = ()
+    task: ClassVar[str | None] = None  # the one task that its models serve, if they serve no other
 
     def __str__(self) -> str:
         return self.prefix + self.name

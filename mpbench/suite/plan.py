@@ -28,7 +28,7 @@ from mpbench.suite.machine import WorkerSlot, choose_slots
 from mpbench.suite.plugins import import_plugins
 from mpbench.suite.records import key_of
 from mpbench.suite.store import Shard, Store
-from mpbench.tasks.registry import find_task
+from mpbench.tasks.registry import find_task, task_fingerprint
 from mpbench.training import tensorboard
 from mpbench.transforms.post_training.names import LEAST_SAMPLES_TO_FIT
 
@@ -109,6 +109,7 @@ class Run:
         torch.set_num_threads(slots[0].threads)
         labels = _label_models(config)
         _check_cell_count(len(labels) * len(config.seed))
+        config = _with_implied_task(config, labels)
         task = find_task(config.task)
         data = data or _load_data(config)
         if config.mode == "train" and data.train is None:
@@ -247,6 +248,18 @@ class Run:
         """Gives the samples that a model's calibration draws on, for each seed."""
         for seed in self.config.seed:
             yield Images(self.data, plan.model, plan.config, seed).calibration_split
+
+
+def _with_implied_task(config: Config, labels: dict[Model, str]) -> Config:
+    """Gives a suite the task that its models' names imply, unless it names a user's own."""
+    implied = {model.task: label for model, label in labels.items() if model.task}
+    if not implied or task_fingerprint(config.task):
+        return config
+    task = config.task if "task" in config.model_fields_set else next(iter(implied))
+    for other, label in implied.items():
+        if other != task:
+            raise InputError(f"{label} is a model for {other}, and this suite's task is {task}")
+    return config.model_copy(update={"task": task})
 
 
 def _load_data(config: Config) -> Data:

@@ -1,11 +1,51 @@
 """How much of an accuracy, or of a gap between two, is the luck of the sample.
 
-The results are cached: SciPy takes a millisecond for each, and a large table repeats many counts.
+The exact tests are cached: SciPy takes a millisecond for each, and a large table repeats many counts.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 
+import numpy as np
+from numpy.typing import NDArray
+
 SIGNIFICANCE = 0.05
+RESAMPLES = 1000
+
+# From how often each sample was drawn, as [resample, sample], to the figure of each resample.
+Statistic = Callable[[NDArray[np.float64]], NDArray[np.float64]]
+
+_RESAMPLES_AT_ONCE = 100
+
+
+@dataclass(frozen=True)
+class Bootstrap:
+    """A figure on each of many redraws of the samples. Every model gets the same redraws."""
+
+    values: NDArray[np.float64]
+
+    @classmethod
+    def of(cls, statistic: Statistic, samples: int) -> "Bootstrap":
+        """Draws so many samples with replacement, again and again."""
+        generator = np.random.default_rng(0)
+        chances = np.full(samples, 1 / samples)
+        parts = []
+        for _ in range(RESAMPLES // _RESAMPLES_AT_ONCE):
+            counts = generator.multinomial(samples, chances, size=_RESAMPLES_AT_ONCE)
+            parts.append(statistic(counts.astype(np.float64)))
+        return cls(np.concatenate(parts))
+
+    def interval(self) -> tuple[float, float]:
+        """Gives the ends of the figure's 95% percentile interval."""
+        low, high = np.nanquantile(self.values, [SIGNIFICANCE / 2, 1 - SIGNIFICANCE / 2])
+        return float(low), float(high)
+
+    def p_value(self, baseline: "Bootstrap") -> float:
+        """Gives the two-sided paired p-value: twice the share of redraws where the gap turns."""
+        gaps = np.nan_to_num(self.values - baseline.values)
+        turned = min(np.count_nonzero(gaps <= 0), np.count_nonzero(gaps >= 0))
+        return min(2 * (int(turned) + 1) / (len(gaps) + 1), 1)
 
 
 @cache

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mpbench.data.workers import ahead_of
 from mpbench.errors import InputError
 from mpbench.models.outputs import main_output
 from mpbench.ops.float32 import full_precision_for_models
@@ -53,7 +54,7 @@ def evaluate(
 
     first_images = None
     by_batch: list[Scores] = []
-    for inputs, targets in map(split_batch, batches):
+    for inputs, targets in map(split_batch, ahead_of(device, batches)):
         images = inputs.to(device)
         if first_images is None:
             first_images = images
