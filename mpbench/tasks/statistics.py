@@ -1,6 +1,6 @@
 """How much of an accuracy, or of a gap between two, is the luck of the sample.
 
-The exact tests are cached: SciPy takes a millisecond for each, and a large table repeats many counts.
+The exact tests are cached: each takes SciPy a millisecond, and a table repeats many counts.
 """
 
 from collections.abc import Callable
