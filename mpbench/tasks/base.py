@@ -10,7 +10,7 @@ Reports need a task's metrics and nothing of PyTorch, so this module does not im
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import TYPE_CHECKING, TypeAlias
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from mpbench.data.dataset import Data, Split
+    from mpbench.data.given_targets import Examples
     from mpbench.models.settings import ModelRequest
     from mpbench.models.under_test import ModelUnderTest
 
@@ -105,6 +106,32 @@ class Task(ABC):
         from mpbench.data.sources import load_data
 
         return load_data(name, class_map)
+
+    def data_of_targets(
+        self,
+        name: str,
+        test: Examples,
+        train: Examples | None = None,
+        classes: Sequence[str] = (),
+    ) -> Data:
+        """Makes a data set of a user's `Dataset`s, by reading their targets.
+
+        By default each sample's annotation is a `GivenTarget`, whose `load` gives it as a tensor.
+
+        Args:
+            name: What tables call the data.
+            test: The samples to evaluate.
+            train: The samples to train and calibrate on, if there are any.
+            classes: The name of each class that the targets number, if the `Dataset` has them.
+
+        Raises:
+            InputError: The targets are not this task's.
+        """
+        from mpbench.data.dataset import Data
+        from mpbench.data.given_targets import GivenTarget
+
+        training = train.annotated(GivenTarget) if train else None
+        return Data(name, tuple(classes) or ("0",), test.annotated(GivenTarget), training)
 
     def fit(self, request: ModelRequest, data: Data) -> ModelUnderTest:
         """Matches a model to the data, by choosing its input size, outputs and source of weights.

@@ -5,7 +5,7 @@ What needs torch is imported when it is used, so that reports need none.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from mpbench.data.dataset import Data, Split
+    from mpbench.data.given_targets import Examples
     from mpbench.models.settings import ModelRequest
     from mpbench.models.under_test import ModelUnderTest
 
@@ -46,6 +47,18 @@ class Classification(Task):
         divergence="the KL divergence of the predictions",
         soft_headline="the right class's mean probability",
     )
+
+    def data_of_targets(
+        self,
+        name: str,
+        test: Examples,
+        train: Examples | None = None,
+        classes: Sequence[str] = (),
+    ) -> Data:
+        """Reads each target as the number of the model's output for the sample's class."""
+        from mpbench.tasks.classification.given import labelled_data
+
+        return labelled_data(name, test, train, classes)
 
     def fit(self, request: ModelRequest, data: Data) -> ModelUnderTest:
         """Matches the data's classes to the outputs of the model and its weights."""
