@@ -6,6 +6,10 @@
 
 #include <stdio.h>
 
+#if !LAYER(is_simple)
+#error "this takes a 1-D or 2-D convolution or a linear layer, with :requant and a plain MAC"
+#endif
+
 static int64_t clamped(int64_t value, int64_t low, int64_t high) {
     return value < low ? low : value > high ? high : value;
 }

@@ -6,6 +6,10 @@
 module testbench;
   `include "layer.vh"
 
+`ifndef SIMPLE_INTEGER_LAYER
+  initial $fatal(1, "%s%s", "this testbench takes a 1-D or 2-D convolution or a linear layer, ",
+                 "under :requant, with exact products and a sum in order");
+`else
   localparam GROUP_INPUTS = INPUT_CHANNELS / GROUPS;
   localparam GROUP_OUTPUTS = OUTPUT_CHANNELS / GROUPS;
   localparam OPERAND_BITS = 1 + (INPUT_BITS > WEIGHT_BITS ? INPUT_BITS : WEIGHT_BITS);
@@ -85,8 +89,8 @@ module testbench;
       // A file that could not be read leaves unknown bits, which must not pass for a match.
       if ((sum == sums[index] && code[OUTPUT_BITS-1:0] == outputs[index]) !== 1'b1) begin
         if (mismatches < 10)
-          $display("output %0d: sum %h and code %h, where the vectors have %h and %h", index, sum,
-                   code[OUTPUT_BITS-1:0], sums[index], outputs[index]);
+          $display("output [%0d, %0d, %0d, %0d]: sum %h and code %h, and not %h and %h", sample,
+                   channel, row, column, sum, code[OUTPUT_BITS-1:0], sums[index], outputs[index]);
         mismatches = mismatches + 1;
       end
       index = index + 1;
@@ -95,4 +99,5 @@ module testbench;
     $display("All %0d outputs match.", index);
     $finish(0);
   end
+`endif
 endmodule

@@ -20,7 +20,7 @@ from mpbench.transforms.steps import Calibrate, Convert
 
 @dataclass(frozen=True)
 class VectorsRequest:
-    """Which vectors to write, as `write_vectors` takes them. The samples are the data's first."""
+    """Which vectors to write, as `write_vectors` takes them."""
 
     folder: Path
     only: list[str]
@@ -51,7 +51,8 @@ def vectors_of_run(
         torch.manual_seed(group.seed)  # as a cell does
         scoring_set = group.images.whole
         network = deployed(group, prepared(network, entry, example), entry, scoring_set)
-        batches = InOrder(scoring_set.scored, request.samples, group.coding(entry, scoring_set))
+        drawn = group.images.inputs(group.images.evaluated.sample(request.samples, group.seed))
+        batches = InOrder(drawn, request.samples, group.coding(entry, scoring_set))
         images, _ = next(iter(batches))
         origin: dict[str, Json] = {
             "model": group.model.label,
@@ -76,6 +77,10 @@ def _check(run: Run) -> None:
     if run.group_count > 1 or len(entries) != 1:
         raise InputError(
             "vectors are for one model in one spec; give one each to --models and --grid"
+        )
+    if run.config.data_dtype != "float32":
+        raise InputError(
+            "vectors are for a model that takes float32 images; leave --data-dtype out"
         )
     if run.config.mode == "train":
         raise InputError(

@@ -121,6 +121,15 @@ def test_the_example_hardware_matches_every_output(check, spec, tmp_path):
     assert "outputs differ" in result.stdout
 
 
+def test_the_example_hardware_says_which_layers_it_takes(tmp_path, capfd):
+    model = mpbench.convert(nn.Linear(2, 2), "int8/int32")
+    (layer,) = mpbench.write_vectors(model, tmp_path, torch.ones(1, 2))
+    with pytest.raises(subprocess.CalledProcessError):
+        run_c(layer.folder)
+    assert "with :requant" in capfd.readouterr().err
+    assert "under :requant" in run_verilog(layer.folder).stdout
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not SHARED_IMAGES.exists(), reason="needs ImageNet's samples")
 def test_the_example_hardware_matches_layers_of_mobilenet(cli, tmp_path):
@@ -183,6 +192,7 @@ def test_the_command_writes_the_chosen_layers(study, tmp_path):
         (["--grid=e4m3,e5m2"], "one model in one spec"),
         (["--grid=e4m3", "--only=nothing"], "matches no layer"),
         (["--grid=e4m3", "--only=last", "--layer=last=fp32"], "with a sum of its own"),
+        (["--grid=int8/int32", "--data-dtype=uint8"], "leave --data-dtype out"),
         (["--grid=e4m3", "--samples=101"], "has 100"),
         ([f"--grid={REQUANT}", "--calibration=dynamic"], "no fixed multipliers"),
     ],

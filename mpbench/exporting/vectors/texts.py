@@ -6,7 +6,9 @@ import numpy as np
 
 from mpbench.exporting.vectors.encodings import Coded
 from mpbench.exporting.vectors.tensors import LayerVectors
+from mpbench.formats import SequentialSum
 from mpbench.formats.float_format import Requant
+from mpbench.formats.multipliers import EXACT
 from mpbench.kernels.layout import Ints
 from mpbench.ops.conv import Conv
 from mpbench.ops.geometry import ConvGeometry
@@ -37,6 +39,8 @@ def verilog_constants(vectors: LayerVectors) -> str:
     """Returns a file of `localparam`s, to include inside a module."""
     constants = _constants(vectors)
     lines = [f"localparam integer {name.upper()} = {value};" for name, value in constants.items()]
+    if _is_simple(vectors):
+        lines.append("`define SIMPLE_INTEGER_LAYER")
     return "\n".join([_NOTICE, *lines, ""])
 
 
@@ -44,13 +48,21 @@ def c_header(vectors: LayerVectors, prefix: str) -> str:
     """Returns a header with an integer layer's constants and tensors, whose names have a prefix."""
     lines = [_NOTICE, "#pragma once", "#include <math.h>", "#include <stdint.h>", ""]
     lines += ["// LAYER(input) is the input of the first layer that is included.", "#ifndef LAYER"]
-    lines += [f"#define LAYER(name) {prefix}_##name", "#endif", "", "enum {"]
+    lines += [f"#define LAYER(name) {prefix}_##name", "#endif", ""]
+    lines += [f"#define {prefix}_is_simple {int(_is_simple(vectors))}", "", "enum {"]
     lines += [f"    {prefix}_{name} = {value}," for name, value in _constants(vectors).items()]
     lines.append("};")
     for name, coded in vectors.tensors.items():
         lines += ["", f"// {' x '.join(map(str, coded.patterns.shape))}"]
         lines += _c_array(f"{prefix}_{name}", coded)
     return "\n".join([*lines, ""])
+
+
+def _is_simple(vectors: LayerVectors) -> bool:
+    """Tells whether a layer has `:requant`, a geometry, exact products and a sum in order."""
+    spec = vectors.spec
+    is_plain = spec.multiplier == EXACT and type(spec.accumulator) is SequentialSum
+    return vectors.clamp is not None and is_plain and bool(_geometry(vectors))
 
 
 def _c_array(name: str, coded: Coded) -> list[str]:

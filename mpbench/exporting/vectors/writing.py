@@ -15,7 +15,7 @@ from mpbench.conversion.copies import copy_of
 from mpbench.conversion.patterns import ModuleTree, kinds_in_pattern, places_in
 from mpbench.conversion.product_calls import ProductCall, computing_products
 from mpbench.conversion.routing import Operator
-from mpbench.errors import InputError
+from mpbench.errors import InputError, nearest
 from mpbench.exporting.vectors import texts
 from mpbench.exporting.vectors.folder import (
     MANIFEST,
@@ -117,7 +117,11 @@ def chosen_operators(model: nn.Module, samples: ModelInputs, patterns: list[str]
     tree = ModuleTree(model, [name for name, count in counts.layers.items() if count.macs])
     chosen = set()
     for pattern in patterns:
-        modules = tree.covered_by(places_in(pattern))
+        try:
+            modules = tree.covered_by(places_in(pattern))
+        except InputError:
+            hint = nearest(pattern, sorted(layer for layer, _ in with_sums))
+            raise InputError(f"the pattern {pattern!r} matches no layer{hint}") from None
         kinds = kinds_in_pattern(pattern, PRODUCT_KINDS)
         matches = {
             each for each in with_sums if tree.by_name[each.layer] in modules and each.kind in kinds
