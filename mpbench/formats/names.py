@@ -76,10 +76,10 @@ def check_range(what: str, number: int, allowed: range) -> None:
 
 
 def _why_unknown(name: str) -> str:
-    if re.fullmatch(r"e[0-9-]+m[0-9-]+", name):
+    if re.fullmatch(r"e[0-9-]+m[0-9-]+|u?int[0-9]+-[0-9]+", name):
         return "a range names several formats, so only a grid can hold it"
-    if re.fullmatch(r"[a-z]+[0-9]+-[0-9]+", name):
-        return "a range takes eXmY or a unit's bitsN; list other names one by one"
+    if re.fullmatch(r"[a-z]+[0-9]+-[a-z]*[0-9][a-z0-9]*", name):
+        return "a range is like e5m2-10, int14-20 or a unit's bits13-15; list others one by one"
     if not name:
         return "a format's name is missing, such as 'e4m2' or 'fp16'"
     if "@" in name or INTEGER_PAIR.fullmatch(name):

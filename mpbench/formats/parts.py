@@ -183,7 +183,7 @@ def _read_integer_stage(part: Part, operands: Format) -> IntegerStage:
             f"or mxint8; {operands} takes a float sum, such as e8m23"
         )
     bits = int(part.name.removeprefix("int"))
-    check_range("an integer sum's bits", bits, INTEGER_SUM_BITS)
+    check_range("an integer sum's width", bits, INTEGER_SUM_BITS)
     part.take("saturate")  # accepted and ignored, as intN saturates unless it wraps
     return IntegerStage.of(bits, operands, **part.take("wraps"))
 

@@ -82,11 +82,14 @@ class EnergyTable:
         return figure
 
     def _no_price(self, operation: str, section: str, name: str) -> NoPriceError:
-        extend = "extend: true, " if self.extends else ""
-        return NoPriceError(
-            f"the energy table has no figure for {operation}; give its picojoules in a file for "
-            f"--energy, or as in --energy '{{{extend}{section}: {{{name}: 0.5}}}}'"
-        )
+        figure = f"{section}: {{{name}: 0.5}}"
+        remedy = f"add its picojoules to your table, as in {figure}"
+        if self == BUILT_IN:
+            remedy = (
+                "give its picojoules in a file for --energy, or as in "
+                f"--energy '{{extend: true, {figure}}}'"
+            )
+        return NoPriceError(f"the energy table has no figure for {operation}; {remedy}")
 
 
 BUILT_IN = EnergyTable()

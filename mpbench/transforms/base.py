@@ -226,6 +226,8 @@ def register_transform(name: str, transform: Transform) -> None:
 
 def find_transform(name: str) -> Transform:
     """Returns the step that was registered under a name, or raises InputError."""
+    if name not in _REGISTERED and name.startswith("requant"):
+        raise InputError(f"{name} is an option of an integer sum, as in w8a8/int32:{name}")
     if name not in _REGISTERED:
         hint = nearest(name, [*STEP_NAMES, *_REGISTERED]) or (
             f"; the built-in steps are {', '.join(STEP_NAMES)}, and --plugins imports a module "
