@@ -7,7 +7,9 @@ import numpy as np
 from mpbench.data.arrays import read_arrays
 from mpbench.data.dataset import CalibrationData, Split
 from mpbench.data.image_files import images_under
-from mpbench.data.sources import load_data
+from mpbench.data.npz import read_calibration_npz
+from mpbench.data.shard_sets import read_calibration_shards
+from mpbench.data.sources import is_npz, load_data, shards_named
 from mpbench.data.splits import role_of
 from mpbench.errors import InputError
 
@@ -22,6 +24,12 @@ def load_calibration_data(name: str) -> CalibrationData:
     """
     path = Path(name).expanduser()
     try:
+        if path.is_dir() and (arrays := read_arrays(path)):
+            return CalibrationData(path.resolve().name, arrays.train or arrays.test)
+        if shards := shards_named(name, to_calibrate=True):
+            return CalibrationData(shards.name, read_calibration_shards(shards))
+        if is_npz(path):
+            return CalibrationData(path.stem, read_calibration_npz(path))
         if path.is_dir():
             return CalibrationData(path.resolve().name, _read_folder(path))
         data = load_data(name, flag="--calibration-data")
@@ -33,9 +41,7 @@ def load_calibration_data(name: str) -> CalibrationData:
 
 
 def _read_folder(folder: Path) -> Split:
-    """Reads arrays or image files. Each folder of files is a class, so a sample spans them all."""
-    if arrays := read_arrays(folder):
-        return arrays.train or arrays.test
+    """Reads image files. Each folder of them is a class, so a sample spans them all."""
     images = _without_evaluation_splits(folder, images_under(folder))
     if not images:
         raise InputError(f"{folder} holds no images")

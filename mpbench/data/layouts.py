@@ -173,7 +173,8 @@ def _read_unsplit(folder: Path) -> Data:
     if not filled:
         raise InputError(
             f"{folder} holds no data set: expected a subfolder of images for each class, "
-            "a label file in CSV, MNIST's IDX files, or CIFAR's unpacked batches"
+            "a label file in CSV, tar or Parquet shards, MNIST's IDX files, or CIFAR's unpacked "
+            "batches; an .npz file is given by its own name"
         )
     classes = [comparable(path.name) for path in filled]
     if not all(map(is_synset, classes)):

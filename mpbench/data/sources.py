@@ -9,7 +9,11 @@ import torchvision
 from mpbench.data.arrays import SUBSET_NAME, read_arrays, read_subset
 from mpbench.data.class_maps import apply_class_map
 from mpbench.data.dataset import Data, Split, is_synset
+from mpbench.data.hub import HUB_PREFIXES, fetch_shards
 from mpbench.data.layouts import LABEL_SUFFIXES, read_folder, read_label_file
+from mpbench.data.npz import read_npz
+from mpbench.data.shard_files import ShardFiles, find_shards
+from mpbench.data.shard_sets import read_shards
 from mpbench.data.splits import check_classes_are_trained, check_splits_are_apart
 from mpbench.errors import InputError, first_line, nearest
 from mpbench.files import cache_dir
@@ -24,7 +28,7 @@ DOWNLOADS = {
 
 
 def load_data(name: str, class_map: str | None = None, flag: str = "--data") -> Data:
-    """Loads the folder or label file of this name if there is one, or else a known data set.
+    """Loads the folder or the files of this name if there are any, or else a known data set.
 
     Args:
         name: What `--data` takes.
@@ -47,11 +51,30 @@ def load_data(name: str, class_map: str | None = None, flag: str = "--data") -> 
     return data
 
 
-def _read_named(name: str, flag: str) -> Data:
-    """Reads a folder, a label file or a known data set, which it may download."""
+def shards_named(name: str, to_calibrate: bool = False) -> ShardFiles | None:
+    """Finds or fetches the shards that a name means, or gives None if it means none."""
     path = Path(name).expanduser()
+    if name.startswith(HUB_PREFIXES) and not path.exists():
+        return fetch_shards(name, to_calibrate)
+    return find_shards(path)
+
+
+def is_npz(path: Path) -> bool:
+    """Tells whether a path is an `.npz` file."""
+    return path.is_file() and path.suffix.lower() == ".npz"
+
+
+def _read_named(name: str, flag: str) -> Data:
+    """Reads a folder, a file, shards or a known data set, which it may download."""
+    path = Path(name).expanduser()
+    if path.is_dir() and (arrays := read_arrays(path)):
+        return replace(arrays, name=path.resolve().name)
+    if shards := shards_named(name):
+        return read_shards(shards)
     if path.is_dir():
-        return replace(read_arrays(path) or read_folder(path), name=path.resolve().name)
+        return replace(read_folder(path), name=path.resolve().name)
+    if is_npz(path):
+        return read_npz(path)
     if path.is_file() and path.suffix.lower() in (*LABEL_SUFFIXES, ".txt"):
         return read_label_file(path.absolute())
     if _loose_spelling(name) == _loose_spelling(SUBSET_NAME):
@@ -73,9 +96,12 @@ def _synthetic() -> Data:
 
 def _why_not_found(name: str, path: Path, flag: str) -> str:
     if path.exists():
-        return f"the data {name!r} is not a label file; give the folder that holds it"
+        return (
+            f"the data {name!r} is not a label file, a tar or Parquet shard, or an .npz file; "
+            "give the folder that holds it"
+        )
     if _loose_spelling(name) == "imagenet":  # as the shipped suites name it
-        return f"ImageNet cannot be downloaded; give {flag} a folder of its images"
+        return f"ImageNet cannot be downloaded; give {flag} a folder of its images or shards"
     choices = [SUBSET_NAME, SYNTHETIC, *DOWNLOADS]
     if len(path.parts) > 1:
         choices = [str(sibling) for sibling in path.parent.glob("*") if sibling.is_dir()]

@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 
 from mpbench.data.dataset import Data, Split
+from mpbench.data.image_files import file_size
 from mpbench.errors import InputError
 
 Role = Literal["train", "val", "test"]
@@ -84,5 +85,5 @@ def _possible_copies(split: Split, originals: Split) -> Split:
     """Narrows a split to the files that have an original's size, so that few are read."""
     if not split.in_files:
         return split
-    sizes = {path.stat().st_size for path in originals.images}
-    return split.subset(np.flatnonzero([path.stat().st_size in sizes for path in split.images]))
+    sizes = set(map(file_size, originals.images))
+    return split.subset(np.flatnonzero([file_size(path) in sizes for path in split.images]))

@@ -6,6 +6,7 @@ from typing import Literal
 
 from mpbench.data.dataset import Data
 from mpbench.data.labels import is_class_number
+from mpbench.data.shard_sets import OrderedData
 from mpbench.errors import InputError
 from mpbench.models.base import Model, synsets
 from mpbench.models.settings import ModelSettings
@@ -35,7 +36,7 @@ def fresh_head(data: Data, settings: ModelSettings) -> Head:
     count = max(outputs) + 1
     if settings.num_classes and settings.num_classes < count:
         raise InputError(f"--num-classes is {settings.num_classes}, and {data.name} has {count}")
-    stated = data.numbered or data.mapped or not data.test.in_files
+    stated = data.numbered or data.mapped or isinstance(data, OrderedData) or not data.test.in_files
     return Head(
         settings.num_classes or count, outputs, basis="stated" if stated else "sorted names"
     )
