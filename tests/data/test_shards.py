@@ -95,7 +95,7 @@ def test_files_and_shards_can_be_mixed_in_one_run(run, results):
 
 
 @pytest.mark.slow
-def test_workers_read_shards(run, results, tmp_path, monkeypatch):
+def test_workers_read_shards(run, results):
     write_pets()
     flags = ["--grid=int8,fp16", "--allow-chance", "--threads=1"]
     run(*flags, "--out=alone", data="folders")
