@@ -180,7 +180,7 @@ def _read_info(folder: Path) -> dict[Role | None, dict[Path, int]]:
             if role_of(name) and not split.get("alt_label"):
                 pairs = zip(split["filenames"], split["shard_lengths"], strict=True)
                 listed[role_of(name)] = {folder / file: int(length) for file, length in pairs}
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
+    except (ValueError, OverflowError, LookupError, TypeError, AttributeError) as error:
         raise InputError(
             f"{path} does not list shards as timm's do ({first_line(error)})"
         ) from None
