@@ -75,6 +75,10 @@ class Split:
         annotations = None if self.annotations is None else self.annotations[chosen]
         return Split(self.images[chosen], self.labels[chosen], chosen, annotations)
 
+    def redrawn(self, chosen: Indices, seed: int, epoch: int) -> "Split | None":
+        """Gives these samples as one epoch trains on them, or None if they are always the same."""
+        return None
+
     def without(self, other: "Split") -> "Split":
         """Gives the samples that are not in `other`, which is this split or a `subset` of it."""
         every = np.arange(len(self))
@@ -176,3 +180,13 @@ class Data:
     synthetic: bool = False  # random, so that only throughput means anything
     calibration: CalibrationData | None = None  # if given, no split is calibrated on
     unlabelled: bool = False  # `test` only shows what the images are like, and cannot be scored
+    # Of data with masks or boxes: the class of each of the model's outputs, from a class map.
+    output_classes: tuple[str, ...] = ()
+
+    def annotated_classes(self) -> set[int]:
+        """Gives the classes that the masks or boxes of either split have."""
+        classes: set[int] = set()
+        for split in (self.test, self.train):
+            if split is not None and split.annotations is not None:
+                classes.update(*(annotation.classes for annotation in split.annotations))
+        return classes

@@ -1,6 +1,5 @@
 """Turns a split into the images that one model takes."""
 
-import math
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
@@ -14,10 +13,16 @@ import timm
 import torch
 from PIL import Image
 from torch import Tensor
-from torchvision.transforms.functional import resize, rgb_to_grayscale
+from torchvision.transforms.functional import (
+    InterpolationMode,
+    pil_to_tensor,
+    resize,
+    rgb_to_grayscale,
+)
 
 from mpbench.data.dataset import Data, Split
 from mpbench.data.image_files import open_image
+from mpbench.data.targets import LazyTargets, Targets
 from mpbench.data.workers import decoding_threads
 from mpbench.errors import InputError
 from mpbench.files import cache_dir
@@ -27,6 +32,11 @@ MAX_SIDE = 8192
 _MAX_UNRESIZED_SIDE = 512  # larger images are taken for photographs, which a model resizes
 _PROFILED_ARRAYS = 2000
 _PROFILED_FILES = 64
+
+# Two values of `crop_mode` that timm lacks. Under them images are whole and may differ in size, and
+# `input_size` is the size of the example and of training's crops.
+STORED_SIZE = "stored"
+SHORTER_SIDE = "shorter"  # is resized to the shorter side of `input_size`
 
 
 @dataclass(frozen=True)
@@ -48,6 +58,11 @@ class Preprocessing:
         std = round(sum(self.std) / len(self.std), 4)
         size = (count, *self.input_size[1:])
         return replace(self, input_size=size, mean=(mean,) * count, std=(std,) * count)
+
+    @property
+    def keeps_shapes(self) -> bool:
+        """Whether images keep their own proportions, and so may differ in size."""
+        return self.crop_mode in (STORED_SIZE, SHORTER_SIDE)
 
     def plainly_resized(self) -> "Preprocessing":
         """Gives the same with no crop, as data sets of arrays are taken by default."""
@@ -93,6 +108,10 @@ def profile_of(data: Data) -> DataProfile:
 
 @lru_cache(maxsize=1)  # each of a suite's models asks about the same split
 def _profile_of(split: Split) -> DataProfile:
+    if split.is_ready:
+        shape = tuple(split.images[0].load().shape)
+        channels = shape[0] if shape else 1
+        return DataProfile(channels, Preprocessing(shape, (0.0,) * channels, (1.0,) * channels))
     if split.in_files:
         return _profile_of_files(split.sample(_PROFILED_FILES, seed=0))
     pixels = split.sample(_PROFILED_ARRAYS, seed=0).images.astype(np.float64) / 255
@@ -121,49 +140,73 @@ class Inputs:
     Image files are decoded once, into a temporary file, so that memory stays flat.
     """
 
-    def __init__(self, split: Split, preprocessing: Preprocessing, targets: Tensor) -> None:
+    def __init__(self, split: Split, preprocessing: Preprocessing, targets: Targets) -> None:
         self.targets = targets
         self._split = split
         self._preprocessing = preprocessing
-        self._image_bytes = math.prod(preprocessing.input_size)
-        self._file_positions: dict[int, int] = {}  # in the temporary file, by the sample's index
+        # Each image's first byte in the temporary file and its shape, by the sample's index.
+        self._kept: dict[int, tuple[int, torch.Size]] = {}
+        self._kept_bytes = 0
 
     def __len__(self) -> int:
         return len(self.targets)
 
+    @property
+    def may_differ_in_size(self) -> bool:
+        """Whether the samples' images or targets may not stack."""
+        return self._preprocessing.keeps_shapes or isinstance(self.targets, LazyTargets)
+
+    def targets_at(self, indices: Tensor) -> Tensor:
+        """Gives the targets of some samples."""
+        return self.targets[indices]
+
+    def target_size(self, index: int) -> tuple[int, int] | None:
+        """Gives the stored size that a sample's target describes, if it describes any."""
+        return self.targets.stored_size(index) if isinstance(self.targets, LazyTargets) else None
+
     def pixels(self, indices: Tensor) -> Tensor:
-        """Gives images in uint8, at the model's size. A grey array may keep its one channel.
+        """Gives images of one size in uint8. A grey array may keep its one channel.
 
         Ready inputs come as they are.
         """
-        if self._split.is_ready:
-            return torch.stack([image.load() for image in self._split.images[indices.numpy()]])
-        if self._split.in_files or self._preprocessing != self._preprocessing.plainly_resized():
-            return self._read_or_decode(indices.tolist())
+        is_plain = self._preprocessing == self._preprocessing.plainly_resized()
+        if self._split.images.ndim == 1 or not is_plain:
+            return torch.stack(self.images(indices))
         pixels = torch.from_numpy(self._split.images[indices.numpy()])
         channels, *size = self._preprocessing.input_size
         if channels == 1 and pixels.shape[1] == 3:
             pixels = rgb_to_grayscale(pixels)
         return pixels if list(pixels.shape[2:]) == size else resize(pixels, size)
 
-    def _read_or_decode(self, indices: list[int]) -> Tensor:
-        """Reads images from the temporary file, or decodes them and adds them while it has room."""
-        file, capacity = self._temporary_file
-        missing = [index for index in indices if index not in self._file_positions]
+    def images(self, indices: Tensor) -> list[Tensor]:
+        """Gives each image by itself, since they may differ in size."""
+        if self._split.is_ready:
+            return [image.load() for image in self._split.images[indices.numpy()]]
+        missing = [index for index in indices.tolist() if index not in self._kept]
         with ThreadPoolExecutor(decoding_threads()) as threads:
             decoded = dict(zip(missing, threads.map(self._decode, missing), strict=True))
-        pixels = torch.empty(len(indices), *self._preprocessing.input_size, dtype=torch.uint8)
-        for image, index in zip(pixels, indices, strict=True):
-            if index in self._file_positions:
-                file.seek(self._file_positions[index] * self._image_bytes)
-                file.readinto(image.numpy())  # type: ignore[attr-defined]
-                continue
-            image.copy_(decoded[index])
-            if len(self._file_positions) < capacity:
-                file.seek(len(self._file_positions) * self._image_bytes)
-                file.write(image.numpy().tobytes())
-                self._file_positions[index] = len(self._file_positions)
-        return pixels
+        for index, image in decoded.items():
+            self._keep(index, image)
+        return [
+            decoded[index] if index in decoded else self._read(index) for index in indices.tolist()
+        ]
+
+    def _keep(self, index: int, image: Tensor) -> None:
+        """Adds an image to the temporary file, while that has room."""
+        file, budget = self._temporary_file
+        if self._kept_bytes + image.nbytes <= budget:
+            file.seek(self._kept_bytes)
+            file.write(image.numpy().tobytes())
+            self._kept[index] = (self._kept_bytes, image.shape)
+            self._kept_bytes += image.nbytes
+
+    def _read(self, index: int) -> Tensor:
+        file, _ = self._temporary_file
+        start, shape = self._kept[index]
+        image = torch.empty(shape, dtype=torch.uint8)
+        file.seek(start)
+        file.readinto(image.numpy())  # type: ignore[attr-defined]
+        return image
 
     def _decode(self, index: int) -> Tensor:
         stored = self._split.images[index]
@@ -172,9 +215,13 @@ class Inputs:
         else:
             planes = np.broadcast_to(stored, (3, *stored.shape[1:]))
             image = Image.fromarray(planes.transpose(1, 2, 0))
-        if self._preprocessing.input_size[0] == 1:
+        channels, *size = self._preprocessing.input_size
+        if channels == 1:
             image = image.convert("L")
-        return self._resize_and_crop(image)
+        if self._preprocessing.crop_mode == SHORTER_SIDE:
+            image = resize(image, [min(size)], InterpolationMode(self._preprocessing.interpolation))
+        to_tensor = pil_to_tensor if self._preprocessing.keeps_shapes else self._resize_and_crop
+        return to_tensor(image).contiguous()
 
     @cached_property
     def _resize_and_crop(self) -> Callable[[Image.Image], Tensor]:
@@ -182,7 +229,7 @@ class Inputs:
 
     @cached_property
     def _temporary_file(self) -> tuple[IO[bytes], int]:
-        """A file that vanishes with this object, and the number of images that it may hold."""
+        """A file that vanishes with this object, and the number of bytes that it may hold."""
         cache_dir().mkdir(parents=True, exist_ok=True)
         budget = min(MAX_DECODED_BYTES, shutil.disk_usage(cache_dir()).free // 4)
-        return tempfile.TemporaryFile(dir=cache_dir()), budget // self._image_bytes
+        return tempfile.TemporaryFile(dir=cache_dir()), budget

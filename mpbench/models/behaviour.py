@@ -33,22 +33,23 @@ def seeded(seed: int) -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
-def behaviour_digest(network: nn.Module, images: Tensor) -> str:
+def behaviour_digest(network: nn.Module, images: Tensor, trains: bool = True) -> str:
     """Hashes a model's weights and source files, and the operators and constants that it runs.
 
     No computed tensor counts, as its last bits would differ from one machine to the next.
 
     Args:
         network: The model, on the CPU. Its weights and buffers are left as they are.
-        images: A batch that the model takes. It is run in training mode too, which may draw from
-            the global random generators.
+        images: A batch that the model takes.
+        trains: Whether to run it in training mode too, which may draw from the global random
+            generators.
     """
     lines = [
         weights_digest(network.state_dict()),
         weights_digest({name: _dense(buffer) for name, buffer in network.named_buffers()}),
         *describe_references(network),
     ]
-    for training in (False, True):
+    for training in (False, True) if trains else (False,):
         # The first trace is thrown away. It fills any cache of constants in the user's code, so
         # that the digest is the same whether or not the model has run before.
         _trace(network, images, training)

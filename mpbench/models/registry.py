@@ -7,17 +7,25 @@ from mpbench.errors import InputError, nearest
 from mpbench.models.base import Model
 from mpbench.models.factories import FactoryModel
 from mpbench.models.small import OwnModel
+from mpbench.models.small_segmenter import OwnSegmenter
 from mpbench.models.timm_models import TimmModel
 from mpbench.models.torchvision_models import TorchvisionModel
+from mpbench.models.torchvision_tasks import TorchvisionDetector, TorchvisionSegmenter
 
 # A name with no prefix means the model of the first library that has it.
-LIBRARIES: tuple[type[Model], ...] = (OwnModel, TimmModel, TorchvisionModel)
+LIBRARIES: tuple[type[Model], ...] = (
+    *(OwnModel, OwnSegmenter, TimmModel),
+    *(TorchvisionModel, TorchvisionSegmenter, TorchvisionDetector),
+)
 
 _FACTORY_NAME = re.compile(r"\w[\w.]*:[\w.]+")
 
 
-def find_models(text: str) -> list[Model]:
+def find_models(text: str, task: str | None = None) -> list[Model]:
     """Gives the models that one entry of `--models` names.
+
+    A wildcard means the models that are made for `task` if it matches any, or else the classifiers
+    if it matches any.
 
     Raises:
         InputError: It names none.
@@ -29,7 +37,9 @@ def find_models(text: str) -> list[Model]:
             raise InputError(f"{text} is not a function or a class")
         return [FactoryModel(text)]
     if is_wildcard(name):
-        models = list_models(text)
+        matching = list_models(text)
+        for_task = [model for model in matching if model.task == task]
+        models = for_task or [model for model in matching if not model.task] or matching
     else:
         models = [library(name) for library in libraries if library.has(name)][:1]
     if not models:
@@ -69,5 +79,6 @@ def _split_prefix(text: str) -> tuple[tuple[type[Model], ...], str]:
     text = text.lower()
     for library in LIBRARIES:
         if library.prefix and text.startswith(library.prefix):
-            return (library,), text.removeprefix(library.prefix)
+            sharing = tuple(other for other in LIBRARIES if other.prefix == library.prefix)
+            return sharing, text.removeprefix(library.prefix)
     return LIBRARIES, text

@@ -72,7 +72,7 @@ class ModelUnderTest:
             torch.default_generator.manual_seed(0)
             network = self._build()
             if isinstance(self.architecture, FactoryModel):
-                digest = behaviour_digest(network, self.example(2))
+                digest = self._behaviour_digest(network)
                 return digest_of({"": digest}, self.fine_tuning) if self.fine_tuning else digest
         return weights_digest(network.state_dict())
 
@@ -141,6 +141,9 @@ class ModelUnderTest:
         match_model_to_state(network, kept)
         optional = {name: tensor for name, tensor in expected.items() if name.startswith(auxiliary)}
         return replace(self, weights="checkpoint", state=kept), misfit(network, optional | kept)
+
+    def _behaviour_digest(self, network: nn.Module) -> str:
+        return behaviour_digest(network, self.example(2))
 
     @property
     def _digest_needs_network(self) -> bool:

@@ -34,7 +34,8 @@ def plots_of_results(rows: list[Row], summary: Summary) -> Iterator[Plot]:
     formats_note = _note_of_cut(formats, _MOST_FORMATS, "formats")
     models, formats = models[:_MOST_MODELS], formats[:_MOST_FORMATS]
     if any(line.figures[summary.headline.name] is not None for line in lines):
-        title = summary.headline.heading.capitalize()
+        heading = summary.headline.heading
+        title = heading.capitalize() if heading.islower() else heading
         size = 2.6 + 0.55 * len(formats), 1.7 + 0.3 * len(models)
         caption = f"{title} by model and format. The colour is the loss against fp32."
         caption += map_note + formats_note
@@ -53,7 +54,7 @@ def plots_of_results(rows: list[Row], summary: Summary) -> Iterator[Plot]:
         yield plot(f"The simulation's throughput.{curves_note}{formats_note}", size, draw)
     for model in models[:_MOST_CURVES]:
         trained = [row for row in rows if row.cell.model == model and row.measurements.epochs]
-        yield from _training_plots(trained)
+        yield from _training_plots(trained, summary.headline)
 
 
 def _note_of_cut(names: list[str], most: int, what: str) -> str:
@@ -63,10 +64,11 @@ def _note_of_cut(names: list[str], most: int, what: str) -> str:
     return f" Only the first {most} of {len(names)} {what} are drawn."
 
 
-def _training_plots(rows: list[Row]) -> Iterator[Plot]:
+def _training_plots(rows: list[Row], headline: Metric) -> Iterator[Plot]:
     formats = list(dict.fromkeys(row.cell.format for row in rows))
     epochs = [epoch for row in rows for epoch in row.measurements.epochs or ()]
-    for key, label in (("loss", "training loss"), ("test_accuracy", "test accuracy (%)")):
+    tested = headline.heading if headline.unit == "%" and headline.name != "top1" else "accuracy"
+    for key, label in (("loss", "training loss"), ("test_accuracy", f"test {tested} (%)")):
         if any(epoch[key] is not None for epoch in epochs):
             model = printable(rows[0].cell.model)
             caption = f"{model}: {label} by epoch, with a line for each seed."

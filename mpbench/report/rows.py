@@ -21,6 +21,7 @@ class InputColumns:
     crop_pct: Json
     mean: str
     std: str
+    crop_mode: Json
 
     @classmethod
     def of(cls, preprocessing: Mapping[str, Json]) -> "InputColumns":
@@ -32,11 +33,17 @@ class InputColumns:
             return separator.join(map(str, values))
 
         size = joined("input_size", "x")
-        return cls(size, preprocessing["crop_pct"], joined("mean", ","), joined("std", ","))
+        mean, std = joined("mean", ","), joined("std", ",")
+        return cls(size, preprocessing["crop_pct"], mean, std, preprocessing.get("crop_mode"))
 
     def __str__(self) -> str:
-        crop = f"crop {self.crop_pct:.4g}"
-        return f"{self.input_size} images, {crop}, mean {self.mean}, std {self.std}"
+        images = f"{self.input_size} images, crop {self.crop_pct:.4g}"
+        if self.crop_mode == "stored":
+            images = "whole images at their stored size"
+        elif self.crop_mode == "shorter":
+            side = min(map(int, self.input_size.split("x")[1:]))
+            images = f"whole images with a shorter side of {side}"
+        return f"{images}, mean {self.mean}, std {self.std}"
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ from mpbench.suite.methods import describe_calibration, describe_method
 from mpbench.suite.records import Identity, Measurements, Record
 from mpbench.suite.starting_weights import StartingWeights
 from mpbench.suite.training import fine_tuning_of, train, weights_path
-from mpbench.tasks.base import Scores, Task
+from mpbench.tasks.base import Scores, Task, joined_scores
 from mpbench.training.epochs import History
 from mpbench.training.evaluate import Evaluation, evaluate
 from mpbench.training.loop import Advance
@@ -52,6 +52,7 @@ class _Scored:
     scores: Scores
     samples_per_sec: float | None
     batch_size: int  # less than the suite's if memory ran out
+    largest_batch: int  # less than that if the images are few, large or of different sizes
 
 
 def prepared(network: nn.Module, entry: Entry, example: torch.Tensor) -> nn.Module:
@@ -156,7 +157,8 @@ def _compute(weights: StartingWeights, entry: Entry, identity: Identity) -> Reco
         record = replace(record, status="diverged", error=history.divergence)
     if group.images.data.synthetic:  # whose scores mean nothing
         return record
-    return replace(record, metrics=group.task.summarise(scored.scores), scores=scored.scores)
+    metrics = group.task.summarise(scored.scores)
+    return replace(record, metrics=metrics, scores=group.task.for_record(scored.scores))
 
 
 def _escape_record(
@@ -186,12 +188,12 @@ def _score(group: CellGroup, model: nn.Module, entry: Entry) -> _Scored:
         [scoring_set.scored.places.numpy() for scoring_set in scoring_sets]
     )
     order = sample_indices.argsort()  # which puts the sets' samples back as they are in the data
-    scores = {
-        name: np.concatenate([evaluation.scores[name] for evaluation in evaluations])[order]
-        for name in evaluations[0].scores
-    }
+    joined = joined_scores([evaluation.scores for evaluation in evaluations])
+    scores = {name: values[order] for name, values in joined.items()}
     speeds = [part.samples_per_sec for part in evaluations if part.samples_per_sec]
-    return _Scored(deployed_model, scores, harmonic_mean(speeds) if speeds else None, batch_size)
+    speed = harmonic_mean(speeds) if speeds else None
+    largest_batch = max(evaluation.batch_size for evaluation in evaluations)
+    return _Scored(deployed_model, scores, speed, batch_size, largest_batch)
 
 
 def _evaluate(
@@ -223,10 +225,11 @@ def _checked_scores(task: Task, outputs: torch.Tensor, targets: torch.Tensor) ->
     if not isinstance(scores, Mapping):
         raise InputError(f"{type(task).__name__}.score must return a dict of arrays")
     for name, values in scores.items():
-        if tuple(np.shape(values)) != (len(targets),):
+        shape = tuple(np.shape(values))
+        if (shape[:1] if task.scores_in_rows else shape) != (len(targets),):
             raise InputError(
                 f"{type(task).__name__}.score must give {name!r} one value for each of the "
-                f"{len(targets)} samples, and not the shape {tuple(np.shape(values))}"
+                f"{len(targets)} samples, and not the shape {shape}"
             )
     return scores
 
@@ -241,11 +244,9 @@ def _measurements(group: CellGroup, entry: Entry, scored: _Scored) -> Measuremen
     notes = entry.notes(scored.model)
     if scored.batch_size < group.config.batch_size:
         notes.append(f"out of memory, so evaluated in batches of {scored.batch_size}")
-    scoring_sets = group.images.scoring_sets(entry.calibrates)
-    largest_set = max(len(scoring_set.scored) for scoring_set in scoring_sets)
     return Measurements(
         samples=len(group.images.evaluated),
-        batch_size=min(scored.batch_size, largest_set),
+        batch_size=scored.largest_batch,
         device=str(group.device),
         threads=group.slot.threads,
         shared_device=group.slot.shared,

@@ -72,7 +72,7 @@ class CellGroup:
     @property
     def task(self) -> Task:
         """What the model is trained for and scored on."""
-        return find_task(self.config.task)
+        return find_task(self.config.task).for_model(self.model)
 
     @property
     def device(self) -> torch.device:

@@ -98,7 +98,7 @@ class Record:
     error: str = ""
     measurements: Measurements = Measurements()
     metrics: Figures = field(default_factory=dict)  # the task's, with its main metric first
-    scores: Scores = field(default_factory=dict)  # arrays with a value for each sample
+    scores: Scores = field(default_factory=dict)  # with a value or a row for each sample
 
 
 @dataclass(frozen=True)

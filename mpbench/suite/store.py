@@ -190,14 +190,18 @@ def _measurements_of(document: Document) -> Measurements:
     return replace(Measurements(**document), mac_counts=tuple(counts))
 
 
-def _packed(values: NDArray[np.generic]) -> tuple[str, str]:
-    """Gives the dtype, and the values through zlib and base64. A JSON list is slow to read."""
-    return values.dtype.str, base64.b64encode(zlib.compress(values.tobytes())).decode()
+def _packed(values: NDArray[np.generic]) -> tuple[str | int, ...]:
+    """Gives the dtype, the values through zlib and base64, and the shape if it has several axes.
+
+    A JSON list of the values would be slow to read.
+    """
+    text = base64.b64encode(zlib.compress(values.tobytes())).decode()
+    return values.dtype.str, text, *(values.shape if values.ndim > 1 else ())
 
 
 @lru_cache(8)  # cell after cell has the same labels
-def _unpacked(dtype: str, text: str) -> NDArray[np.generic]:
-    return np.frombuffer(zlib.decompress(base64.b64decode(text)), dtype)
+def _unpacked(dtype: str, text: str, *shape: int) -> NDArray[np.generic]:
+    return np.frombuffer(zlib.decompress(base64.b64decode(text)), dtype).reshape(shape or -1)
 
 
 def _suite_and_shard_count(list_path: Path) -> str:

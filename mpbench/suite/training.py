@@ -2,11 +2,14 @@
 
 import re
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 
-from torch import nn
+from torch import Tensor, nn
 
-from mpbench.data.batches import Coding, Shuffled
+from mpbench.data.batches import Coding
+from mpbench.data.inputs import Inputs
+from mpbench.data.mask_batches import shuffling_for
 from mpbench.errors import DamagedFileError
 from mpbench.models.weights import Weights, save_weights
 from mpbench.suite.entries import Entry
@@ -38,7 +41,10 @@ def train(group: CellGroup, model: nn.Module, entry: Entry, key: str, coding: Co
     """
     config = group.config
     schedule = _schedule_of(group)
-    batches = Shuffled(group.images.train, config.batch_size, coding, group.seed, config.augment)
+    inputs = group.images.train
+    batches = shuffling_for(inputs)(
+        inputs, config.batch_size, coding, group.seed, config.augment, partial(_redrawn, group)
+    )
     setup = TrainingSetup(schedule.optimizer(model.parameters()), group.task.loss)
     for step in entry.needed_steps:
         setup = step.adapt_training(setup, model)
@@ -63,6 +69,7 @@ def train(group: CellGroup, model: nn.Module, entry: Entry, key: str, coding: Co
             checkpoint=checkpoint,
             log_dir=logs if config.tensorboard else None,
             progress=advance,
+            task=group.task if group.task.headline.unit == "%" else None,
         )
     if not history.divergence:
         names = group.model.output_names(group.images.data)
@@ -71,6 +78,14 @@ def train(group: CellGroup, model: nn.Module, entry: Entry, key: str, coding: Co
         weights = replace(weights, fine_tuning=fine_tuning_of(group, model, entry))
         save_weights(weights_path(group, entry, key), weights)
     return history
+
+
+def _redrawn(group: CellGroup, indices: Tensor, epoch: int) -> Inputs | None:
+    """Gives some training samples as they are in one epoch, or None if they never change."""
+    split = group.images.data.train
+    assert split is not None
+    redrawn = split.redrawn(indices.numpy(), group.seed, epoch)
+    return None if redrawn is None else group.images.inputs(redrawn)
 
 
 def fine_tuning_of(group: CellGroup, model: nn.Module, entry: Entry) -> FineTuning | None:

@@ -25,11 +25,24 @@ if TYPE_CHECKING:
 
     from mpbench.data.dataset import Data, Split
     from mpbench.data.given_targets import Examples
+    from mpbench.data.targets import Targets
     from mpbench.models.settings import ModelRequest
     from mpbench.models.under_test import ModelUnderTest
 
-Scores: TypeAlias = Mapping[str, NDArray[np.generic]]  # by name, with one value a sample
+Scores: TypeAlias = Mapping[str, NDArray[np.generic]]  # by name, with samples along the first axis
 Figures: TypeAlias = Mapping[str, float | None]  # by column
+
+
+def joined_scores(parts: Sequence[Scores]) -> Scores:
+    """Puts several batches' scores end to end. Rows of unequal length are filled up with zeros."""
+    joined = {}
+    for name in parts[0]:
+        arrays = [np.asarray(part[name]) for part in parts]
+        if arrays[0].ndim == 2:
+            width = max(array.shape[1] for array in arrays)
+            arrays = [np.pad(array, ((0, 0), (0, width - array.shape[1]))) for array in arrays]
+        joined[name] = np.concatenate(arrays)
+    return joined
 
 
 class Shown(Enum):
@@ -74,11 +87,15 @@ class Task(ABC):
         metrics: The first is the headline, which is compared with the baseline's.
         output_count: The outputs that a model is built with.
         caption: What a table says of its figures, if anything.
+        trains: False if models cannot be trained for it.
+        scores_in_rows: Whether a sample's score may be a row of values, and not just one.
     """
 
     metrics: tuple[Metric, ...]
     output_count: int = 1
     caption: str = ""
+    trains: bool = True
+    scores_in_rows: bool = False
 
     @property
     def headline(self) -> Metric:
@@ -142,8 +159,12 @@ class Task(ABC):
 
         return with_plain_outputs(request, data, self.output_count)
 
+    def for_model(self, model: ModelUnderTest) -> Task:
+        """Gives the task that scores one model, for a task that must know what its outputs mean."""
+        return self
+
     @abstractmethod
-    def targets(self, model: ModelUnderTest, split: Split) -> Tensor:
+    def targets(self, model: ModelUnderTest, split: Split) -> Targets:
         """Gives the target of each sample, along the first axis."""
 
     @abstractmethod
@@ -169,13 +190,17 @@ class Task(ABC):
         assert value is not None
         return value
 
-    def soft_headline(self, outputs: Tensor, targets: Tensor) -> float:
-        """Gives a smoother figure in the headline's unit, which moves less by chance.
+    def for_record(self, scores: Scores) -> Scores:
+        """Gives what a record keeps of the scores, for `compare` to read in a report."""
+        return scores
 
-        For top-1 accuracy it is the right class's mean probability. By default it is the headline
-        itself.
+    def soft_headline(self, outputs: Tensor, targets: Tensor) -> float | None:
+        """Gives a batch's mean of a smoother figure in the headline's unit, with less chance in it.
+
+        For top-1 accuracy it is the right class's mean probability. The default, None, stands for
+        the headline itself.
         """
-        return self.headline_of(self.score(outputs, targets))
+        return None
 
     def compare(self, scores: Scores, baseline: Scores | None) -> Figures:
         """Gives the headline's confidence interval, and its comparison with the baseline.

@@ -3,7 +3,7 @@
 The exact tests are cached: each takes SciPy a millisecond, and a table repeats many counts.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 
@@ -46,6 +46,27 @@ class Bootstrap:
         gaps = np.nan_to_num(self.values - baseline.values)
         turned = min(np.count_nonzero(gaps <= 0), np.count_nonzero(gaps >= 0))
         return min(2 * (int(turned) + 1) / (len(gaps) + 1), 1)
+
+
+def bootstrap_columns(metrics: tuple[str, ...]) -> tuple[str, ...]:
+    """Names the columns of each metric's interval and paired test. The first is the headline."""
+    columns: list[str] = []
+    for name in metrics:
+        p_value = "p_value" if name == metrics[0] else f"{name}_p_value"
+        columns += [f"{name}_low", f"{name}_high", p_value]
+    return tuple(columns)
+
+
+def bootstrap_figures(
+    bootstraps: Mapping[str, Bootstrap], baselines: Mapping[str, Bootstrap] | None
+) -> dict[str, float | None]:
+    """Fills `bootstrap_columns`. With no baselines, the paired tests are None."""
+    values: list[float | None] = []
+    for name, bootstrap in bootstraps.items():
+        is_defined = not np.isnan(bootstrap.values).all()
+        values += bootstrap.interval() if is_defined else (None, None)
+        values.append(bootstrap.p_value(baselines[name]) if baselines else None)
+    return dict(zip(bootstrap_columns(tuple(bootstraps)), values, strict=True))
 
 
 @cache

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from mpbench.conversion.convert import precisions_in
+from mpbench.data.batches import Shuffled
+from mpbench.data.workers import ahead_of
 from mpbench.errors import InputError
 from mpbench.formats.settings import ROLES
 from mpbench.models.outputs import main_output
@@ -143,7 +145,9 @@ class TrainingLoop:
         _tell_epoch(batches, epochs_done)
         self.model.train()
         tally = _Tally()
-        for i, batch in enumerate(batches):
+        # A user's loader may draw from the generator that the model draws from, so it must wait.
+        in_turn = ahead_of(self.device, batches) if isinstance(batches, Shuffled) else batches
+        for i, batch in enumerate(in_turn):
             images, targets = split_batch(batch)
             self._set_learning_rate(batches, i)
             with board.histograms(self.model, self.steps) if board and i == 0 else nullcontext():

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -11,7 +10,7 @@ from mpbench.data.workers import ahead_of
 from mpbench.errors import InputError
 from mpbench.models.outputs import main_output
 from mpbench.ops.float32 import full_precision_for_models
-from mpbench.tasks.base import Scores
+from mpbench.tasks.base import Scores, joined_scores
 from mpbench.training.loop import Advance, Batches, Throughput, split_batch
 
 
@@ -21,6 +20,7 @@ class Evaluation:
 
     scores: Scores
     samples_per_sec: float | None
+    batch_size: int  # of the largest batch
 
 
 @torch.no_grad()
@@ -40,7 +40,7 @@ def evaluate(
         device: Where the inputs are sent.
         score: A task's function from a batch's outputs and targets to its samples' scores.
         advance: Called after each batch with its number of samples, to show progress.
-        least_seconds: The first batch is repeated until this much time has been measured.
+        least_seconds: The largest batch is repeated until this much time has been measured.
 
     Raises:
         InputError: No sample was scored.
@@ -52,20 +52,19 @@ def evaluate(
         with full_precision_for_models(device), throughput.timing(len(images)):
             return main_output(model, images)
 
-    first_images = None
+    largest = None
     by_batch: list[Scores] = []
     for inputs, targets in map(split_batch, ahead_of(device, batches)):
         images = inputs.to(device)
-        if first_images is None:
-            first_images = images
+        if largest is None or len(images) > len(largest):
+            largest = images
         by_batch.append(score(run(images).cpu(), targets))
         advance(len(targets))
-    if first_images is None or not any(map(_has_samples, by_batch)):
+    if largest is None or not any(map(_has_samples, by_batch)):
         raise InputError("the test loader gave no labelled samples")
     while throughput.seconds < least_seconds:
-        run(first_images)
-    scores = {name: np.concatenate([part[name] for part in by_batch]) for name in by_batch[0]}
-    return Evaluation(scores, throughput.per_second)
+        run(largest)
+    return Evaluation(joined_scores(by_batch), throughput.per_second, len(largest))
 
 
 def _has_samples(scores: Scores) -> bool:

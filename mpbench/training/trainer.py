@@ -19,6 +19,7 @@ from mpbench.conversion.copies import sparing_generators
 from mpbench.errors import InputError
 from mpbench.ops.float32 import deterministic_kernels, full_precision_for_models
 from mpbench.optim.scaling import INITIAL_SCALE, LossScaler
+from mpbench.tasks.base import Task
 from mpbench.tasks.classification.logits import NotClassesError
 from mpbench.tasks.classification.task import Classification
 from mpbench.training import identity
@@ -48,6 +49,7 @@ def trainer(
     checkpoint: str | os.PathLike[str] | None = None,
     log_dir: str | os.PathLike[str] | None = None,
     progress: bool | Advance = True,
+    task: Task | None = None,
 ) -> History:
     """Trains a model in place, with loss scaling where its arithmetic needs it.
 
@@ -73,6 +75,7 @@ def trainer(
         log_dir: A folder for TensorBoard's logs.
         progress: True for a bar and a line for each epoch, False for silence, or a function that
             is told the number of each batch's samples when they are done.
+        task: What scores `test_loader`, if not top-1. Its first metric is the `test_accuracy`.
 
     Returns:
         A list with a dictionary of figures for each epoch. See `History`.
@@ -117,7 +120,8 @@ def trainer(
             is_last = len(history) + 1 == num_epochs
             with _showing_progress(progress, train_batches, history, num_epochs) as advance:
                 figures = loop.train_epoch(train_batches, advance, board, is_last)
-                figures = replace(figures, test_accuracy=_test_accuracy(loop, test_batches))
+                accuracy = _test_accuracy(loop, test_batches, task or Classification())
+                figures = replace(figures, test_accuracy=accuracy)
                 history.append(asdict(figures))
             _step_scheduler(scheduler, figures)
             if board and figures.test_accuracy is not None:
@@ -179,15 +183,14 @@ def _as_batches(source: Batches | Dataset[Any], batch_size: int, shuffle: bool) 
     return DataLoader(source, batch_size, shuffle, generator=generator)
 
 
-def _test_accuracy(loop: TrainingLoop, batches: Batches | None) -> float | None:
-    """Scores top-1 in percent, if there are test batches whose targets are class numbers."""
+def _test_accuracy(loop: TrainingLoop, batches: Batches | None, task: Task) -> float | None:
+    """Scores the task's main metric, if there are test batches whose targets suit it."""
     if batches is None:
         return None
-    task = Classification()
     try:
         with sparing_generators(loop.model):
             evaluation = evaluate(loop.model, batches, loop.device, task.score)
-        return task.summarise(evaluation.scores)["top1"]
+        return task.headline_of(evaluation.scores)
     except NotClassesError:
         return None
 

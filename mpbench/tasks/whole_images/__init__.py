@@ -1,0 +1,1 @@
+"""What segmentation and detection share: models that take whole images, and name their outputs."""
