@@ -13,13 +13,16 @@ from mpbench.analysis.layers import References, study_layer
 from mpbench.analysis.passes import Batch, Observed
 from mpbench.analysis.probe import Probe, routes_of
 from mpbench.analysis.remedies import Remedies
-from mpbench.data.batches import InOrder, Samples, Selection
+from mpbench.data.batches import InOrder, Selection
+from mpbench.data.mask_batches import ShuffledWithMasks
+from mpbench.data.masks import MaskTargets
 from mpbench.suite.entries import Entry
 from mpbench.suite.group import CellGroup
 from mpbench.suite.images import ScoringSet
 from mpbench.transforms.base import Fitting
 
 MOST_SAMPLES = 500  # that each remedy is measured on, unless the suite has a limit
+_MOST_PIXELS = 2**20  # of whole images, since every layer's output is kept
 
 
 def explain(probe: Probe, entry: Entry, samples: int) -> ExplainFinding:
@@ -86,19 +89,23 @@ def _batch(
     group: CellGroup, entry: Entry, scoring_set: ScoringSet, model: nn.Module, count: int
 ) -> Batch:
     """Draws `count` samples. Training takes the suite's batch size, which scales the gradients."""
+    coding = group.coding(entry, scoring_set)
     images = group.images
-    samples: Samples
     if group.training:
         assert images.data.train is not None
         count = group.config.batch_size
-        samples = images.inputs(images.data.train.sample(count, group.seed))
-    elif count < len(scoring_set.scored):
-        scored = images.evaluated.subset(scoring_set.scored.places.numpy())
-        chosen = torch.as_tensor(scored.sample(count, group.seed).chosen)
-        samples = Selection(images.test, scoring_set.scored.places[chosen])
+        inputs = images.inputs(images.data.train.sample(count, group.seed))
+        batches = InOrder(inputs, count, coding)
+        if isinstance(inputs.targets, MaskTargets):  # which training brings to one size
+            batches = ShuffledWithMasks(inputs, count, coding, group.seed, augment=())
     else:
-        samples = scoring_set.scored
-    codes, targets = next(iter(InOrder(samples, count, group.coding(entry, scoring_set))))
+        samples = scoring_set.scored.of_one_size(_MOST_PIXELS)
+        if count < len(samples):
+            scored = images.evaluated.subset(samples.places.numpy())
+            chosen = torch.as_tensor(scored.sample(count, group.seed).chosen)
+            samples = Selection(images.test, samples.places[chosen])
+        batches = InOrder(samples, count, coding)
+    codes, targets = next(iter(batches))
     batch = Batch(codes, targets, group.task.loss, group.device, group.seed)
     return batch.scaled_for(model, loss_scale_of(entry)) if group.training else batch
 

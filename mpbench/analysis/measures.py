@@ -32,7 +32,10 @@ def noise(values: Tensor, reference: Tensor, signal: Tensor | None = None) -> fl
 
 
 def decibels(values: Tensor | None, reference: Tensor | None) -> float | None:
-    """Gives the signal-to-noise ratio within ±MOST_DECIBELS, or None if a tensor is missing."""
-    if values is None or reference is None:
+    """Gives the signal-to-noise ratio within ±MOST_DECIBELS, or None if a tensor is missing.
+
+    It is also None if the shapes differ, as they do where a detector has proposed other boxes.
+    """
+    if values is None or reference is None or values.shape != reference.shape:
         return None
     return -10 * math.log10(min(max(noise(values, reference), _LEAST_NOISE), _MOST_NOISE))

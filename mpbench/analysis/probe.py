@@ -1,6 +1,6 @@
 """Builds and runs one model in one arithmetic after another, as `mpbench run` would."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -24,7 +24,6 @@ from mpbench.suite.identity import identity_of
 from mpbench.suite.images import Images, ScoringSet
 from mpbench.suite.records import key_of, short_id
 from mpbench.suite.starting_weights import StartingWeights
-from mpbench.tasks.classification.task import Classification
 from mpbench.transforms.base import Fitting, registered_name
 from mpbench.transforms.post_training.names import LEAST_SAMPLES_TO_FIT
 from mpbench.transforms.steps import Convert
@@ -37,16 +36,13 @@ class Probe:
     """One model under test, with its data and weights.
 
     Raises:
-        InputError: The data is synthetic, the task is not classification, an entry is not simulated
-            layer by layer, has a user's step or would be fitted before it trains, or the float32
-            model is no better than chance.
+        InputError: The data is synthetic, an entry is not simulated layer by layer, has a user's
+            step or would be fitted before it trains, or the float32 model is no better than chance.
     """
 
     def __init__(self, group: CellGroup, weights: StartingWeights | None = None) -> None:
         if group.images.data.synthetic:
             raise InputError("synthetic data has no accuracy to explain or to keep")
-        if not isinstance(group.task, Classification):
-            raise InputError("explain and search study classifiers, and no other task yet")
         for entry in group.plan.entries[1:]:
             if not entry.find(Convert):
                 raise InputError(
@@ -110,13 +106,11 @@ class Probe:
         return counted
 
     @torch.no_grad()
-    def outputs(self, model: nn.Module, scoring_set: ScoringSet) -> Tensor:
-        """Runs a model on a set's scored samples, and returns its outputs on the CPU."""
+    def batches(self, model: nn.Module, scoring_set: ScoringSet) -> Iterator[tuple[Tensor, Tensor]]:
+        """Runs a model on a set's scored samples, and yields each batch's outputs and targets."""
         torch.manual_seed(self.group.seed)  # as a cell does before it evaluates
-        outputs = []
-        for codes, _ in self.group.test_batches(Entry(BASELINE), scoring_set):
-            outputs.append(main_output(model, codes.to(self.group.device)).cpu())
-        return torch.cat(outputs)
+        for codes, targets in self.group.test_batches(Entry(BASELINE), scoring_set):
+            yield main_output(model, codes.to(self.group.device)).cpu(), targets
 
     def origin(self, entries: Sequence[Entry], flags: str) -> Origin:
         """Says what a study of these entries was made on. `flags` are those that repeat it."""

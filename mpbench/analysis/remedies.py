@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 
-import torch
 from torch import nn
 
 from mpbench.analysis.candidates import Candidate, candidates_for, cast_directly
@@ -17,6 +16,7 @@ from mpbench.conversion.convert import precisions_in
 from mpbench.formats import FLOAT32
 from mpbench.suite.columns import BASELINE
 from mpbench.suite.entries import Entry
+from mpbench.tasks.base import joined_scores
 
 _HARMLESS_POINTS = 1
 _HARMLESS_DECIBELS = 20
@@ -137,16 +137,14 @@ class Remedies:
     def _evaluate(self, entry: Entry, built: nn.Module | None) -> tuple[nn.Module, float]:
         """Returns the model of the last scoring set, and the main metric over all the sets."""
         group = self.probe.group
-        outputs, targets = [], []
+        scores = []
         for number, scoring_set in enumerate(group.images.scoring_sets(entry.calibrates)):
             if number == 0 and built is not None:
                 model = built
             else:
                 model = self.probe.build_model(entry, scoring_set)
-            outputs.append(self.probe.outputs(model, scoring_set))
-            targets.append(scoring_set.scored.targets)
-        scores = group.task.score(torch.cat(outputs), torch.cat(targets))
-        return model, group.task.headline_of(scores)
+            scores += [group.task.score(*batch) for batch in self.probe.batches(model, scoring_set)]
+        return model, group.task.headline_of(joined_scores(scores))
 
     def _cost(self, model: nn.Module) -> tuple[float, float]:
         """Gives the bits a MAC, and the percentage of MACs whose operands got no wider."""

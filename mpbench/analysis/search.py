@@ -43,7 +43,7 @@ from mpbench.analysis.sensitivity import (
     count_costs,
     measure_harms,
 )
-from mpbench.data.batches import Selection
+from mpbench.data.batches import MOST_PIXELS_A_BATCH, Selection
 from mpbench.data.dataset import Indices
 from mpbench.errors import InputError
 from mpbench.formats.costs import Datapath
@@ -52,7 +52,7 @@ from mpbench.suite.energy import NoPriceError
 from mpbench.suite.entries import Entry, entries_of
 from mpbench.suite.group import CellGroup
 from mpbench.suite.images import ScoringSet
-from mpbench.tasks.base import Scores
+from mpbench.tasks.base import Scores, joined_scores
 from mpbench.transforms.post_training.names import parse_steps
 from mpbench.transforms.steps import Convert
 
@@ -120,7 +120,7 @@ class Search:
             self.searched = images.scoring_set(searched, may_calibrate=held_out)
         else:
             self.searched = self._scoring(searched, like=self.held_out)
-        drawn = images.evaluated.subset(searched).sample(_SENSITIVITY_SAMPLES, probe.group.seed)
+        drawn = images.evaluated.subset(searched).sample(_harm_samples(probe), probe.group.seed)
         if len(drawn) < len(searched):
             self._sensitivity_set = self._scoring(searched[drawn.chosen], like=self.searched)
         else:
@@ -171,10 +171,17 @@ class Search:
         return searched, self._score(model, self.held_out)
 
     def _score(self, model: nn.Module, half: ScoringSet) -> _Scored:
-        task, targets = self.probe.group.task, half.scored.targets
-        outputs = self.probe.outputs(model, half)
-        scores = task.score(outputs, targets)
-        return _Scored(scores, task.headline_of(scores), task.soft_headline(outputs, targets))
+        task = self.probe.group.task
+        by_batch, soft_sums = [], []
+        for outputs, targets in self.probe.batches(model, half):
+            by_batch.append(task.score(outputs, targets))
+            if (soft := task.soft_headline(outputs, targets)) is not None:
+                soft_sums.append(soft * len(targets))
+        scores = joined_scores(by_batch)
+        headline = task.headline_of(scores)
+        return _Scored(
+            scores, headline, sum(soft_sums) / len(half.scored) if soft_sums else headline
+        )
 
     @cached_property
     def _baselines(self) -> tuple[_Scored, _Scored]:
@@ -342,6 +349,14 @@ def check_prices(group: CellGroup) -> None:
                 table.mac_picojoules(Datapath.of(conversion.spec.value))
             except NoPriceError as error:
                 raise InputError(f"{conversion.spec.text} has no price: {error}") from None
+
+
+def _harm_samples(probe: Probe) -> int:
+    """Counts the samples that harm is measured on. Their float32 outputs stay in memory."""
+    if not probe.group.images.test.may_differ_in_size:
+        return _SENSITIVITY_SAMPLES
+    pixels = math.prod(probe.group.model.preprocessing.input_size[1:])
+    return min(_SENSITIVITY_SAMPLES, math.ceil(MOST_PIXELS_A_BATCH / pixels))
 
 
 def _entries_to_mix(group: CellGroup) -> list[Entry]:

@@ -9,7 +9,7 @@ from enum import StrEnum
 import numpy as np
 from numpy.typing import NDArray
 from scipy import optimize, sparse
-from torch import nn
+from torch import Tensor, nn
 
 from mpbench.analysis.isolation import Isolation
 from mpbench.analysis.probe import Probe
@@ -155,16 +155,20 @@ def measure_harms(
 ) -> NDArray[np.float64]:
     """Simulates each named layer alone in each entry's arithmetic, on a scoring set's samples."""
     harms = np.zeros((len(names), len(entries)))
-    exact = None
+    task = probe.group.task
+    exact: list[Tensor] = []
     with probe.group.display.working("each layer in each spec", harms.size) as advance:
         for column, entry in enumerate(entries):
             isolation = Isolation(probe, entry, scoring_set)
-            if exact is None:
-                exact = probe.outputs(isolation.float32_model, scoring_set)
+            if not exact:
+                batches = probe.batches(isolation.float32_model, scoring_set)
+                exact = [outputs for outputs, _ in batches]
             for row, name in enumerate(names):
                 with isolation.only(name) as model:
-                    outputs = probe.outputs(model, scoring_set)
-                harms[row, column] = probe.group.task.divergence(outputs, exact)
+                    batches = probe.batches(model, scoring_set)
+                    for (outputs, _), expected in zip(batches, exact, strict=True):
+                        share = len(expected) / len(scoring_set.scored)
+                        harms[row, column] += share * task.divergence(outputs, expected)
                 advance(1)
     return harms
 

@@ -8,6 +8,7 @@ from mpbench.report.rows import Row
 from mpbench.report.sections import Section
 from mpbench.report.summary import ENERGY, MULTIPLIER_ERROR, NOISE_MARK, SHARED_MARK, Line, Summary
 from mpbench.suite.columns import FINE_TUNED
+from mpbench.suite.energy import BUILT_IN
 
 
 def captions(section: Section, summary: Summary) -> list[str]:
@@ -58,7 +59,10 @@ def _measurement(section: Section) -> str:
 def _energy(section: Section) -> list[str]:
     """Says what the energy is, and where its figures are from."""
     priced = [row for row in section.rows if row.energy_uj is not None]
+    unpriced = next((row for row in section.rows if row.no_price), None)
     if not priced:
+        if unpriced and unpriced.energy_source != BUILT_IN.source:
+            return [f"There is no estimate of energy: {unpriced.no_price}."]
         return []
     sources = list(dict.fromkeys(row.energy_source for row in priced))
     sentences = [
@@ -69,8 +73,10 @@ def _energy(section: Section) -> list[str]:
         sentences.append("Energies from different tables do not compare; see energy_source.")
     if any(_is_integer_without_sum(row) for row in priced):
         sentences.append("Integers with no sum of their own are charged a 32-bit integer add.")
-    if any(row.bits and row.energy_uj is None for row in section.rows):
-        sentences.append("It is empty where the table has no figure; --energy takes yours.")
+    if unpriced:
+        sentences.append(
+            f"It is empty in {unpriced.cell.format}: {unpriced.no_price}; --energy takes yours."
+        )
     return [" ".join(sentences)]
 
 

@@ -1,5 +1,6 @@
 """The sentences under a table that say how each format was judged, and how it might do better."""
 
+import re
 from collections.abc import Iterable
 from textwrap import shorten
 
@@ -9,12 +10,14 @@ from mpbench.report.summary import Line, Summary
 from mpbench.suite.columns import BASELINE, DIRECT_CAST
 
 _NARROW_BITS = 4  # operands this narrow gain from the post-training steps, even with no scales
+_WIDE_SUM_BITS = 32
 _MEANING = "the trained weights are rounded as they are"
 
 
 def method_captions(summary: Summary) -> list[str]:
     """Names the direct casts, those that might gain from `+ptq`, and any that round gradients."""
-    sentences = [_direct_casts(summary), _ptq_advice(summary), _rounded_gradients(summary.lines)]
+    advice = [_ptq_advice(summary), _sum_advice(summary)]
+    sentences = [_direct_casts(summary), *advice, _rounded_gradients(summary.lines)]
     return [sentence for sentence in sentences if sentence]
 
 
@@ -33,7 +36,7 @@ def _ptq_advice(summary: Summary) -> str | None:
     present = {(line.model, line.format) for line in summary.lines}
     losing = []
     for line in summary.lines:
-        has_lost = (summary.drop(line) or 0) > 0 and not line.within_noise
+        has_lost = _has_lost(summary, line) and not _has_narrow_integer_sum(line)
         is_tried = (line.model, f"{line.format}+ptq") in present
         if line.method == DIRECT_CAST and has_lost and not is_tried and _suits_ptq(line):
             losing.append(line)
@@ -44,6 +47,27 @@ def _ptq_advice(summary: Summary) -> str | None:
         f"Post-training steps may win back what is lost in {_formats(losing)}: "
         f"add +ptq in the grid, as in {name}+ptq."
     )
+
+
+def _sum_advice(summary: Summary) -> str | None:
+    """Points to `mpbench accumulators` where a narrow integer sum may be what loses accuracy."""
+    lines = filter(_has_narrow_integer_sum, summary.lines)
+    losing = [line for line in lines if _has_lost(summary, line)]
+    if not losing:
+        return None
+    return (
+        f"The sums may overflow in {_formats(losing)}: mpbench accumulators finds the width that "
+        "each layer needs."
+    )
+
+
+def _has_lost(summary: Summary, line: Line) -> bool:
+    return (summary.drop(line) or 0) > 0 and not line.within_noise
+
+
+def _has_narrow_integer_sum(line: Line) -> bool:
+    arithmetic = line.first.cell.arithmetic
+    return bool(re.match(r"int\d", arithmetic.sum)) and arithmetic.sum_bits < _WIDE_SUM_BITS
 
 
 def _suits_ptq(line: Line) -> bool:

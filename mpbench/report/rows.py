@@ -61,6 +61,7 @@ class Row:
     bits: MeanBits | None  # None if the record has no count of its MACs
     energy_uj: float | None
     energy_source: str  # of the table, whether or not it has a price for this row
+    no_price: str = ""  # why it has none
 
     @cached_property
     def values(self) -> dict[str, Json]:
@@ -113,6 +114,7 @@ def row_of(cell: Cell, record: Record, baseline: Record | None, task: Task) -> R
         baseline = None
     weights = record.identity.weights
     counts = record.measurements.mac_counts
+    energy_uj, no_price = _energy(record, cell.energy_table)
     return Row(
         cell=cell.columns,
         status=record.status,
@@ -123,17 +125,19 @@ def row_of(cell: Cell, record: Record, baseline: Record | None, task: Task) -> R
         slowdown=_slowdown(record, baseline),
         figures=_figures(record, baseline, task),
         bits=MeanBits.of(counts) if counts else None,
-        energy_uj=_energy(record, cell.energy_table),
+        energy_uj=energy_uj,
         energy_source=cell.energy_table.source,
+        no_price=no_price,
     )
 
 
-def _energy(record: Record, table: EnergyTable) -> float | None:
+def _energy(record: Record, table: EnergyTable) -> tuple[float | None, str]:
+    """Gives a sample's microjoules, or else None and the figure that the table lacks."""
     counts = record.measurements.mac_counts
     try:
-        return table.microjoules(counts) if counts else None
-    except NoPriceError:
-        return None
+        return table.microjoules(counts) if counts else None, ""
+    except NoPriceError as error:
+        return None, str(error).partition(";")[0]
 
 
 def _slowdown(record: Record, baseline: Record | None) -> float | None:

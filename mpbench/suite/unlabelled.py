@@ -4,6 +4,7 @@ An export scores nothing. It needs a data set only to name the classes, and trai
 that too.
 """
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from mpbench.models.recorded import read_recorded
 from mpbench.models.registry import find_models
 from mpbench.models.weights import read_weights
 from mpbench.suite.keys import Config
-from mpbench.tasks.registry import DEFAULT_TASK
+from mpbench.tasks.registry import DEFAULT_TASK, task_fingerprint
 
 
 def unlabelled_data(config: Config) -> Data | None:
@@ -28,21 +29,20 @@ def unlabelled_data(config: Config) -> Data | None:
     Raises:
         InputError: The images cannot be read, or nothing says how many classes there are.
     """
-    if not config.calibration_data or config.task != DEFAULT_TASK:
+    if not config.calibration_data or task_fingerprint(config.task):  # a user's task
         return None
-    architecture = find_models(config.models[0])[0]
+    architecture = find_models(config.models[0], config.task)[0]
     if not (config.checkpoint or config.pretrained or architecture.pretrained_classes):
         return None
     calibration = load_calibration_data(config.calibration_data)
     images = calibration.split.images
-    return Data(
-        calibration.name,
-        tuple(_classes(config, architecture)),
-        test=Split(images, np.zeros(len(images), np.int64)),
-        mapped=True,
-        calibration=calibration,
-        unlabelled=True,
-    )
+    test = Split(images, np.zeros(len(images), np.int64))
+    data = Data(calibration.name, (), test, mapped=True, calibration=calibration, unlabelled=True)
+    if config.task == DEFAULT_TASK and not architecture.task:
+        return replace(data, classes=tuple(_classes(config, architecture)))
+    # The other tasks find the weights' own classes as they fit the model.
+    outputs = mapped_classes(Path(config.class_map).expanduser()) if config.class_map else []
+    return replace(data, output_classes=tuple(outputs))
 
 
 def _classes(config: Config, architecture: Model) -> list[str]:

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import torch
 
-from mpbench.data.batches import InOrder
+from mpbench.data.batches import MOST_PIXELS_A_BATCH, InOrder, Samples, Selection
 from mpbench.errors import InputError
 from mpbench.exporting.vectors.writing import WrittenLayer, chosen_operators, write_vectors
 from mpbench.files import Json
 from mpbench.ops.float32 import strict_float32
 from mpbench.suite.cells import deployed, prepared
-from mpbench.suite.group import Display
+from mpbench.suite.group import CellGroup, Display
 from mpbench.suite.plan import Run
 from mpbench.suite.starting_weights import StartingWeights
 from mpbench.transforms.model_inputs import ModelInputs
@@ -35,11 +35,7 @@ def vectors_of_run(
     _check(run)
     group = run.group(0, display)
     entry = group.plan.entries[-1]
-    available = len(group.images.evaluated)
-    if request.samples > available:
-        raise InputError(
-            f"--samples is {request.samples}, and the data has {available} to evaluate"
-        )
+    drawn = _drawn(group, request.samples)
     weights = StartingWeights(group)
     example = group.model.example().to(run.device)
     with strict_float32(run.device):
@@ -51,7 +47,6 @@ def vectors_of_run(
         torch.manual_seed(group.seed)  # as a cell does
         scoring_set = group.images.whole
         network = deployed(group, prepared(network, entry, example), entry, scoring_set)
-        drawn = group.images.inputs(group.images.evaluated.sample(request.samples, group.seed))
         batches = InOrder(drawn, request.samples, group.coding(entry, scoring_set))
         images, _ = next(iter(batches))
         origin: dict[str, Json] = {
@@ -70,6 +65,25 @@ def vectors_of_run(
             origin=origin,
         )
     return written, entry.notes(network)
+
+
+def _drawn(group: CellGroup, count: int) -> Samples:
+    """Draws the samples, which make one batch. Whole images are those of the commonest size."""
+    images = group.images
+    if count > len(images.evaluated):
+        raise InputError(
+            f"--samples is {count}, and the data has {len(images.evaluated)} to evaluate"
+        )
+    if not images.test.may_differ_in_size:
+        return images.inputs(images.evaluated.sample(count, group.seed))
+    every = Selection(images.test, torch.arange(len(images.test)))
+    alike = every.of_one_size(MOST_PIXELS_A_BATCH)
+    if count > len(alike):
+        raise InputError(
+            f"--samples is {count}, and only {len(alike)} of the images make one batch, for their "
+            "sizes; give fewer"
+        )
+    return Selection(images.test, alike.places[:count])
 
 
 def _check(run: Run) -> None:

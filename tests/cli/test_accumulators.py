@@ -45,9 +45,11 @@ def logits_of_recipes(suite):
     probe = Probe(run.group(0, ProgressDisplay(Console(quiet=True))))
     (samples,) = probe.group.images.scoring_sets(calibrates=True)
     entries = probe.group.plan.entries[1:]
-    return {
-        each.label: probe.outputs(probe.build_model(each, samples), samples) for each in entries
-    }
+    logits = {}
+    for entry in entries:
+        batches = probe.batches(probe.build_model(entry, samples), samples)
+        logits[entry.label] = torch.cat([outputs for outputs, _ in batches])
+    return logits
 
 
 def rules_of(suite, recipe):
