@@ -111,6 +111,8 @@ class Run:
         _check_cell_count(len(labels) * len(config.seed))
         config = _with_implied_task(config, labels)
         task = find_task(config.task)
+        if config.mode == "train" and not task.trains:
+            raise InputError(f"models for {config.task} are evaluated, and not trained")
         data = data or _load_data(config)
         if config.mode == "train" and data.train is None:
             raise InputError(f"--mode train needs a training split, and {data.name} has no train/")

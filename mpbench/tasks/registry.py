@@ -6,6 +6,7 @@ from mpbench.errors import InputError, nearest
 from mpbench.fingerprints import fingerprint_of
 from mpbench.tasks.base import Metric, Task
 from mpbench.tasks.classification.task import Classification
+from mpbench.tasks.detection.task import Detection
 from mpbench.tasks.segmentation.task import Segmentation
 
 DEFAULT_TASK = "classification"
@@ -13,6 +14,7 @@ DEFAULT_TASK = "classification"
 _TASKS: dict[str, Task] = {
     DEFAULT_TASK: Classification(),
     "segmentation": Segmentation(),
+    "detection": Detection(),
 }
 _FINGERPRINTS: dict[str, str] = {}  # of users' tasks, as they were when they were registered
 

@@ -6,11 +6,13 @@ What needs torch is imported when it is used, so that reports need none.
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
+from mpbench.errors import InputError
 from mpbench.tasks.base import Figures, Metric, Scores, Shown, StudyTerms, Task
 from mpbench.tasks.statistics import mcnemar_p, wilson_interval
 
@@ -47,6 +49,14 @@ class Classification(Task):
         divergence="the KL divergence of the predictions",
         soft_headline="the right class's mean probability",
     )
+
+    def load_data(self, name: str, class_map: str | None) -> Data:
+        """Reads labelled images. Data with boxes is refused, since its folders are no classes."""
+        from mpbench.data.coco_layouts import has_boxes
+
+        if has_boxes(Path(name).expanduser()):
+            raise InputError(f"{name} has boxes, not a class for each image; give --task detection")
+        return super().load_data(name, class_map)
 
     def data_of_targets(
         self,
