@@ -29,6 +29,7 @@ class Origin:
     Attributes:
         flags: The settings as a user would type them, with the command's own options.
         key: A hash of all that decides the finding, which names its file.
+        in_keywords: Whether these flags and each remedy's are written as Python's keywords.
     """
 
     model: str
@@ -37,6 +38,7 @@ class Origin:
     weights_id: str
     flags: str
     key: str
+    in_keywords: bool = False
 
 
 @dataclass(frozen=True)

@@ -124,7 +124,8 @@ class Probe:
             "flags": flags,
         }
         identities = [identity_of(self.group, entry, digest).key for entry in entries]
-        return Origin(**names, key=key_of({"origin": names, "identities": identities}))
+        key = key_of({"origin": names, "identities": identities})
+        return Origin(**names, key=key, in_keywords=False)
 
     @cached_property
     def _example(self) -> Tensor:

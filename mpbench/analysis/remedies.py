@@ -1,6 +1,7 @@
 """Measures the remedies that suit a spec's faults, and offers the cheapest that is seen to work."""
 
-from dataclasses import dataclass, field
+import sys
+from dataclasses import dataclass, field, replace
 
 from torch import nn
 
@@ -19,6 +20,7 @@ from mpbench.suite.entries import Entry
 from mpbench.tasks.base import joined_scores
 
 _HARMLESS_POINTS = 1
+_HARMLESS_SHARE = 0.01  # of float32's figure, for a metric that is not in percent
 _HARMLESS_DECIBELS = 20
 _LEAST_GAIN_DECIBELS = 3
 _MOST_FITS = 5  # of remedies with post-training steps, each of which can take minutes
@@ -49,6 +51,25 @@ class Remedies:
 
     def find(self, layers: list[LayerStudy]) -> Verdict:
         """Scores the spec and, if it does harm, each remedy. `layers` starts with the worst."""
+        verdict = self._find(layers)
+        return replace(
+            verdict,
+            score=self._sign * verdict.score,
+            goal=self._sign * verdict.goal,
+            remedies=[self._signed(trial) for trial in verdict.remedies],
+            remedy=verdict.remedy and self._signed(verdict.remedy),
+        )
+
+    @property
+    def _sign(self) -> int:
+        """Until `find` returns, scores are multiplied by this, so that more is better."""
+        group = self.probe.group
+        return 1 if group.training else group.task.study_terms.sign
+
+    def _signed(self, trial: Trial) -> Trial:
+        return replace(trial, score=self._sign * trial.score)
+
+    def _find(self, layers: list[LayerStudy]) -> Verdict:
         group = self.probe.group
         unchanged = self._measure(Candidate("as it is", self.entry), self.model)
         if group.training:
@@ -57,7 +78,9 @@ class Remedies:
             samples = len(self.references.batch.targets)
         else:
             goal = self._measure(Candidate(BASELINE, Entry(BASELINE))).score
-            harmless_score = goal - _HARMLESS_POINTS
+            in_points = group.task.study_terms.unit == "%"
+            margin = _HARMLESS_POINTS if in_points else _HARMLESS_SHARE * abs(goal)
+            harmless_score = goal - margin
             samples = len(group.images.evaluated)
         if not layers or unchanged.score >= harmless_score:
             return Verdict(unchanged.score, goal, samples, harmless=True)
@@ -124,7 +147,8 @@ class Remedies:
         model, score = self._gradient_snr(entry) if group.training else self._evaluate(entry, built)
         bits, narrow_macs = self._cost(model)
         flags = flags_for(entry, group)
-        return Trial(candidate.words, score, flags, bits, narrow_macs, candidate.meets_cause)
+        trial = Trial(candidate.words, score, flags, bits, narrow_macs, candidate.meets_cause)
+        return self._signed(trial)
 
     def _gradient_snr(self, entry: Entry) -> tuple[nn.Module, float]:
         """Returns the entry's model, and the SNR of its whole gradient on one batch."""
@@ -178,7 +202,11 @@ def _choose(
     cost more bits than any such. Among those that come near the best, or leave no harm, one that
     widens the overflowing sums is preferred, and then the one with the fewest bits.
     """
-    start = max(unchanged.score, 0)
+    # Gains count from no skill at all: an accuracy of 0, or twice float32's error.
+    useless = goal - abs(goal)
+    start = max(unchanged.score, -sys.float_info.max)
+    if training or any(trial.score > useless for trial in trials):
+        start = max(start, useless)
 
     def gain(trial: Trial) -> float:
         return min(trial.score, goal) - start

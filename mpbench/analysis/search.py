@@ -146,7 +146,7 @@ class Search:
         ]
         group = self.probe.group
         finding = SearchFinding(
-            title=f"{group.model.label} within {self.max_drop:g} points",
+            title=f"{group.model.label} within {group.task.study_terms.gap_text(self.max_drop)}",
             origin=self.probe.origin(self._entries, self._flags()),
             terms=group.task.study_terms,
             max_drop=self.max_drop,
@@ -277,26 +277,30 @@ class Search:
             self._attempts[choice] = _Attempt(
                 choice,
                 cost=self._layers.cost_of(choice),
-                # Rounded, so that the subtraction's error cannot put a drop past its limit.
-                drop=round(baseline.headline - scored.headline, 9),
-                soft_drop=baseline.soft_headline - scored.soft_headline,
+                drop=self._drop(baseline.headline, scored.headline),
+                soft_drop=self._drop(baseline.soft_headline, scored.soft_headline),
                 held_out=held_out,
             )
         return self._attempts[choice]
+
+    def _drop(self, baseline: float, figure: float) -> float:
+        """Gives how much worse a figure is than float32's."""
+        drop = self.probe.group.task.study_terms.sign * (baseline - figure) + 0.0  # never -0
+        # Rounded, so that the subtraction's error cannot put a drop past its limit.
+        return math.inf if math.isnan(drop) else float(f"{drop:.10g}")
 
     def _point(self, attempt: _Attempt, fits: bool, is_best: bool) -> Point:
         """Describes an attempt, with its drop on the held-out half."""
         _, baseline = self._baselines
         scored = attempt.held_out
-        p_value = self.probe.group.task.compare(scored.scores, baseline.scores)["p_value"]
-        assert p_value is not None
+        p_value = self.probe.group.task.compare(scored.scores, baseline.scores).get("p_value")
         names = [self._name(number, attempt.is_uniform) for number in sorted(attempt.choice)]
         return Point(
             layers=dict(Counter(names)),
             cost=attempt.cost,
             drop=attempt.drop,
-            held_out_drop=baseline.headline - scored.headline,
-            p_value=p_value,
+            held_out_drop=self._drop(baseline.headline, scored.headline),
+            p_value=math.nan if p_value is None else p_value,  # a task may have no test
             uniform=attempt.is_uniform,
             fits=fits,
             best=is_best,

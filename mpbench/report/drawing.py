@@ -2,7 +2,8 @@
 
 import io
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,11 +33,28 @@ class Plot:
     svg: str
 
 
+class ShownFigure(Figure):
+    """A figure that a notebook shows, although pyplot does not know of it."""
+
+    def _repr_png_(self) -> bytes:
+        image = io.BytesIO()
+        with shared_style():
+            self.savefig(image, format="png")
+        return image.getvalue()
+
+
+@contextmanager
+def shared_style() -> Iterator[None]:
+    """Sets matplotlib's style for a block."""
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the reader's fonts draw it
+        yield
+
+
 def plot(caption: str, size: tuple[float, float], draw: Callable[[Axes], None]) -> Plot:
     """Returns the plot that `draw` makes on new axes. `size` is the width and height in inches."""
     text = io.StringIO()
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # the reader's fonts draw it
+    with shared_style():
         figure = Figure(size)
         axes = figure.subplots()
         axes.spines[["top", "right"]].set_visible(False)

@@ -1,5 +1,6 @@
 """Findings as tables and sentences, for the terminal, Markdown and the page."""
 
+import math
 from dataclasses import dataclass
 
 from mpbench.analysis.causes import Cause
@@ -205,7 +206,9 @@ def _verdict(finding: ExplainFinding) -> list[Block]:
 
 def _score_text(finding: ExplainFinding, score: float) -> str:
     if not finding.training:
-        return f"{score:.1f}%"
+        terms = finding.terms
+        unit = terms.unit if terms.unit in ("%", "") else f" {terms.unit}"
+        return f"{score:{terms.number_format}}{unit}" if math.isfinite(score) else "not finite"
     return "not finite" if score <= -MOST_DECIBELS else f"{score:.1f} dB"
 
 
@@ -213,6 +216,9 @@ def _advice(finding: ExplainFinding) -> list[Block]:
     if remedy := finding.remedy:
         score = _score_text(finding, remedy.score)
         return [f"Remedy: {remedy.words}, which gives {score}:", Flags(remedy.flags)]
+    if finding.origin and finding.origin.in_keywords:
+        command = "mpbench.explain" if finding.training else "mpbench.search"
+        return [f"Remedy: none of those tried helped. Give `{command}` a grid with wider formats."]
     if finding.training:
         return [
             "Remedy: none of those tried helped. Run `mpbench explain` again with wider formats, "
@@ -228,41 +234,59 @@ def _advice(finding: ExplainFinding) -> list[Block]:
 def _front(finding: SearchFinding) -> list[Block]:
     """Lays out a search's uniform choices, its best one, and those that no other choice beats."""
     rows = [
-        _point_row(point, finding.max_drop)
+        _point_row(point, finding)
         for point in finding.points
         if point.uniform or point.best or finding.is_on_front(point)
     ]
     searched, held_out = finding.samples
     terms = finding.terms
-    return [
-        Grid(["layers in each spec", "verdict", "cost", "drop", "held out"], rows, labels=2),
+    drops = f"{terms.headline} points below fp32"
+    if terms.unit != "%":
+        drops = f"how much worse {terms.headline} is than in fp32"
+    caption = (
         "The front of cost against accuracy, and each uniform choice. The cost is a proxy: "
-        f"{finding.cost}. Drops are {terms.headline} points below fp32, on {searched} samples "
-        f"that were searched and {held_out} that were not; ~ marks one within noise. "
-        f"A mixture is unsure if its {terms.headline} fits, but {terms.soft_headline} does not.",
+        f"{finding.cost}. Drops are {drops}, on {searched} samples "
+        f"that were searched and {held_out} that were not; ~ marks one within noise."
+    )
+    if terms.soft_headline != terms.headline:
+        caption += (
+            f" A mixture is unsure if its {terms.headline} fits, but {terms.soft_headline} does "
+            "not."
+        )
+    headings = ["layers in each spec", "verdict", "cost", "drop", "held out"]
+    return [Grid(headings, rows, labels=2), caption]
+
+
+def point_verdict(point: Point, max_drop: float) -> str:
+    """Says whether a choice is the best, fits, is unsure or is too lossy."""
+    if point.fits:
+        return "best" if point.best else "fits"
+    return "unsure" if point.drop <= max_drop else "too lossy"
+
+
+def _point_row(point: Point, finding: SearchFinding) -> list[str]:
+    number_format = ".2f" if finding.terms.unit == "%" else ".3g"
+    noise_mark = "~" if point.p_value >= SIGNIFICANCE else ""
+    return [
+        point_name(point),
+        point_verdict(point, finding.max_drop),
+        cost_text(point.cost),
+        f"{point.drop:{number_format}}",
+        f"{noise_mark}{point.held_out_drop:{number_format}}",
     ]
 
 
-def _point_row(point: Point, max_drop: float) -> list[str]:
-    if point.fits:
-        verdict = "best" if point.best else "fits"
-    else:
-        verdict = "unsure" if point.drop <= max_drop else "too lossy"
-    noise_mark = "~" if point.p_value >= SIGNIFICANCE else ""
-    held_out = f"{noise_mark}{point.held_out_drop:.2f}"
-    return [point_name(point), verdict, cost_text(point.cost), f"{point.drop:.2f}", held_out]
-
-
 def _conclusion(finding: SearchFinding) -> str:
-    best = finding.best
+    best, terms = finding.best, finding.terms
     if best is None:
         least_drop = min(point.drop for point in finding.points)
-        return (
-            f"Nothing fits within {finding.max_drop:g} points: the least drop is {least_drop:.2f}."
-        )
+        least = f"{least_drop:.2f}" if terms.unit == "%" else f"{least_drop:.3g}"
+        return f"Nothing fits within {terms.gap_text(finding.max_drop)}: the least drop is {least}."
     verb = "gains" if best.held_out_drop < 0 else "drops"
-    change = f"{verb} {abs(best.held_out_drop):.2f} points"
-    if best.held_out_drop > finding.max_drop + 1e-9:  # and not by the subtraction's rounding alone
+    if not terms.higher_is_better:
+        verb = "improves by" if best.held_out_drop < 0 else "worsens by"
+    change = f"{verb} {terms.gap_text(abs(best.held_out_drop), '.2f')}"
+    if best.held_out_drop > finding.max_drop * (1 + 1e-9):  # and not by rounding alone
         change += f", which is more than the {finding.max_drop:g} asked for"
     return (
         f"Best: {point_name(best)}, at a cost of {cost_text(best.cost)}. "

@@ -75,6 +75,21 @@ class StudyTerms:
     headline: str
     divergence: str
     soft_headline: str
+    # Of the headline.
+    unit: str = "%"
+    number_format: str = ".1f"
+    higher_is_better: bool = True
+
+    @property
+    def sign(self) -> int:
+        """What a headline is multiplied by, so that more is better."""
+        return 1 if self.higher_is_better else -1
+
+    def gap_text(self, gap: float, number_format: str = "g") -> str:
+        """Writes a difference between two headlines, as in "2 points" or "0.01 in MSE"."""
+        if self.unit == "%":
+            return f"{gap:{number_format}} points"
+        return f"{gap:.4g} {self.unit}" if self.unit else f"{gap:.4g} in {self.headline}"
 
 
 class Task(ABC):
@@ -115,8 +130,15 @@ class Task(ABC):
     @property
     def study_terms(self) -> StudyTerms:
         """The words for `headline_of`, `divergence` and `soft_headline` in a finding."""
-        heading = self.headline.heading
-        return StudyTerms(heading, "the mean squared gap of the outputs", heading)
+        headline = self.headline
+        return StudyTerms(
+            headline.heading,
+            "the mean squared gap of the outputs",
+            headline.heading,
+            headline.unit,
+            ".1f" if headline.unit == "%" else headline.number_format,
+            headline.higher_is_better,
+        )
 
     def load_data(self, name: str, class_map: str | None) -> Data:
         """Reads the data set that `--data` names."""
