@@ -82,11 +82,11 @@ class FactoryModel(Model):
         Raises:
             InputError: It fails, or gives something other than a plain PyTorch model.
         """
-        channels, height, width = input_size
+        channels, *sides = input_size  # a Dataset's inputs may have any number of sides
         offered = {
             "num_classes": classes,
             "in_chans": channels,
-            "img_size": height if height == width else (height, width),
+            "img_size": sides[0] if len(set(sides)) == 1 else tuple(sides),
             "pretrained": pretrained,
         }
         factory = self.factory
@@ -97,12 +97,7 @@ class FactoryModel(Model):
             raise InputError(f"{self} failed ({first_line(error)})") from error
         if not isinstance(network, nn.Module):
             raise InputError(f"{self} returned {type(network).__name__}, not a torch.nn.Module")
-        has_quantizers = any(isinstance(module, Quantizer) for module in network.modules())
-        if precisions_in(network) or has_quantizers:
-            raise InputError(
-                f"{self} has simulated layers of its own, so there would be no float32 baseline; "
-                "give a suite PyTorch's plain layers, or train this one with mpbench.utils.trainer"
-            )
+        check_not_simulated(str(self), network)
         self._shape_lazy_layers(network, input_size)
         return network
 
@@ -127,3 +122,13 @@ class FactoryModel(Model):
         for name, value in network.state_dict(keep_vars=True).items():
             if nn.parameter.is_lazy(value):
                 raise InputError(f"{self} never runs its lazy {name!r}, so that has no shape")
+
+
+def check_not_simulated(name: str, network: nn.Module) -> None:
+    """Refuses a model that has been converted, or that has quantizers of its own."""
+    has_quantizers = any(isinstance(module, Quantizer) for module in network.modules())
+    if precisions_in(network) or has_quantizers:
+        raise InputError(
+            f"{name} has simulated layers of its own, so there would be no float32 baseline; "
+            "give a suite PyTorch's plain layers, or train this one with mpbench.utils.trainer"
+        )

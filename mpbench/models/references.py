@@ -54,7 +54,8 @@ def describe_references(network: nn.Module) -> list[str]:
     classes = {base for module in network.modules() for base in type(module).__mro__}
     walk = _Walk({base.__module__ for base in classes})
     numbers = walk.numbers_from(_Reference("model", network))
-    return numbers + sorted({source_digest(name) for name in walk.module_names})
+    # A script's code counts by its contents, so that editing the script's grid keeps its records.
+    return numbers + sorted({source_digest(name) for name in walk.module_names - {"__main__"}})
 
 
 class _Walk:
@@ -113,14 +114,13 @@ class _Walk:
             yield _Reference(function.__qualname__, function.__wrapped__)
         if not self._note_if_users(function.__globals__.get("__name__", "")):
             return
-        blocks = list(_code_blocks(function.__code__))
+        blocks = list(code_blocks(function.__code__))
         names = tuple(dict.fromkeys(name for code in blocks for name in code.co_names))
         values: dict[str, object] = {"defaults": (function.__defaults__, function.__kwdefaults__)}
-        values |= _closure_of(function)
-        values |= {name: function.__globals__.get(name) for name in names}
+        values |= closure_of(function) | globals_of(function)
         package = function.__globals__.get("__package__")
         for code in blocks:
-            for name in _imports_in(code):
+            for name in imports_in(code):
                 values[f"import {name}"] = self._import(name, package)
         for name, value in values.items():
             yield _Reference(f"{function.__qualname__}.{name}", value, names)
@@ -152,7 +152,7 @@ class _Walk:
             return package not in sys.stdlib_module_names
         if package in self._packages and package not in sys.stdlib_module_names:
             return True
-        return not _is_installed(source)
+        return not is_installed(source)
 
 
 def _contents_of(value: object) -> dict[str, object]:
@@ -176,14 +176,14 @@ def _contents_of(value: object) -> dict[str, object]:
     return {}
 
 
-def _code_blocks(code: CodeType) -> Iterator[CodeType]:
+def code_blocks(code: CodeType) -> Iterator[CodeType]:
     """Gives a function's code, and that of the functions and comprehensions inside it."""
     yield code
     for nested in filter(inspect.iscode, code.co_consts):
-        yield from _code_blocks(nested)
+        yield from code_blocks(nested)
 
 
-def _imports_in(code: CodeType) -> Iterator[str]:
+def imports_in(code: CodeType) -> Iterator[str]:
     """Gives the modules that import statements name, with a relative one's leading dots."""
     instructions = [
         instruction
@@ -201,7 +201,18 @@ def _imports_in(code: CodeType) -> Iterator[str]:
             yield f"{module_name.removesuffix('.')}.{instruction.argval}"
 
 
-def _closure_of(function: FunctionType) -> dict[str, object]:
+def globals_of(function: FunctionType) -> dict[str, object]:
+    """Gives the globals that a function reads, and none that only share an attribute's name."""
+    return {
+        instruction.argval: function.__globals__.get(instruction.argval)
+        for code in code_blocks(function.__code__)
+        for instruction in dis.get_instructions(code)
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+    }
+
+
+def closure_of(function: FunctionType) -> dict[str, object]:
+    """Gives the variables that a function has from the functions around it."""
     values = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         try:
@@ -212,7 +223,7 @@ def _closure_of(function: FunctionType) -> dict[str, object]:
 
 
 @functools.cache
-def _is_installed(source: str) -> bool:
+def is_installed(source: str) -> bool:
     """Tells whether a file belongs to the standard library or to an installed package."""
     folders = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
     return any(Path(source).resolve().is_relative_to(Path(folder).resolve()) for folder in folders)
