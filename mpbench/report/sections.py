@@ -10,6 +10,7 @@ from mpbench.report.rows import Row, column_names, row_of
 from mpbench.suite.columns import BASELINE
 from mpbench.suite.store import Store
 from mpbench.tasks.base import Metric, Task
+from mpbench.tasks.own_metrics import METRICS_KEY, StoredMetrics
 from mpbench.tasks.registry import registered_task
 
 
@@ -98,6 +99,8 @@ def _results_of(cells: list[StoredCell]) -> list[_Result]:
 
 
 def _task_of(cells: list[StoredCell]) -> Task:
+    if description := cells[0].record.identity.plugins.get(METRICS_KEY):
+        return StoredMetrics.of(description)
     if task := registered_task(cells[0].record.identity.task):
         return task
     names = dict.fromkeys(name for stored in cells for name in stored.record.metrics)

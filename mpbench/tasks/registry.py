@@ -1,6 +1,8 @@
 """The names that `--task` takes."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from mpbench.errors import InputError, nearest
 from mpbench.fingerprints import fingerprint_of
@@ -41,6 +43,24 @@ def register_task(name: str, task: Task) -> None:
     if _TASKS.setdefault(name, task) is not task:
         raise InputError(f"there is already a task {name!r}")
     _FINGERPRINTS[name] = fingerprint
+
+
+@contextmanager
+def standing_in(name: str, task: Task, fingerprint: str) -> Iterator[None]:
+    """Gives a name to a task for one block, and then gives it back to any task that had it."""
+    tasks, fingerprints = dict(_TASKS), dict(_FINGERPRINTS)
+    _TASKS[name], _FINGERPRINTS[name] = task, fingerprint
+    try:
+        yield
+    finally:
+        if name in tasks:
+            _TASKS[name] = tasks[name]
+        else:
+            del _TASKS[name]
+        if name in fingerprints:
+            _FINGERPRINTS[name] = fingerprints[name]
+        else:
+            del _FINGERPRINTS[name]
 
 
 def task_fingerprint(name: str) -> str | None:
