@@ -7,10 +7,11 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from mpbench.cli.flags import SPREADING_KEYS, Suite, with_suite_flags
+from mpbench.cli.flags import Suite, with_suite_flags
 from mpbench.exporting.destination import check_destination
 from mpbench.report.terminal import say
 from mpbench.suite.config import load_config
+from mpbench.suite.keys import SPREADING_KEYS
 
 
 @with_suite_flags("out", *SPREADING_KEYS)

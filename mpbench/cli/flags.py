@@ -7,10 +7,7 @@ from typing import Annotated, Any, TypeVar, get_origin
 import typer
 from pydantic.fields import FieldInfo
 
-from mpbench.suite.keys import FILE_KEYS, LAUNCH_KEYS, Config
-
-# The keys that spread cells over processes, which mean nothing to a command that works alone.
-SPREADING_KEYS = tuple(key for key in LAUNCH_KEYS if key not in ("device", "threads"))
+from mpbench.suite.keys import FILE_KEYS, Config
 
 Command = TypeVar("Command", bound=Callable[..., None])
 Suite = Annotated[

@@ -6,10 +6,11 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from mpbench.cli.flags import SPREADING_KEYS, Suite, with_suite_flags
+from mpbench.cli.flags import Suite, with_suite_flags
 from mpbench.exporting.vectors.folder import MANIFEST, check_folder
 from mpbench.report.terminal import Grid, print_grid, say
 from mpbench.suite.config import load_config
+from mpbench.suite.keys import SPREADING_KEYS
 
 
 @with_suite_flags("out", *SPREADING_KEYS)

@@ -116,9 +116,21 @@ def _read(suite: str | None, flags: Mapping[str, object]) -> tuple[Settings, _So
     sources = _Sources(path, SuiteReader(), given)
     defaults = {"out": str(Path("mpbench-runs", path.stem))}
     settings = _without_none(sources.reader.read(path))
+    _check_objects_are_given(path, settings.pop("given_in_python", []), given)
     if isinstance(energy := given.get("energy"), str | Path):
         given["energy"] = sources.reader.read_energy(str(energy))
     return merged(defaults | settings, given), sources
+
+
+def _check_objects_are_given(path: Path, needed: list[str], flags: Settings) -> None:
+    """Refuses a suite that was run on Python's objects, unless something stands in for each."""
+    given = {*flags, *flags.get("given_in_python", ())}
+    if missing := [key for key in as_list(needed) if key not in given]:
+        keywords = ", ".join(f"{key}=..." for key in missing)
+        raise InputError(
+            f"{path} was run from Python, on objects that no file holds; give them again, as in "
+            f"mpbench.run({str(path)!r}, {keywords})"
+        )
 
 
 def _define(settings: Settings, sources: _Sources) -> Definitions:

@@ -22,7 +22,8 @@ from mpbench.suite.group import CellGroup
 from mpbench.suite.keys import ENTRY_KEYS, TRAINING_KEYS, Config
 from mpbench.suite.plugins import import_plugins
 from mpbench.suite.records import Identity, key_of
-from mpbench.tasks.registry import task_fingerprint
+from mpbench.tasks.own_metrics import METRICS_KEY, StoredMetrics
+from mpbench.tasks.registry import find_task, task_fingerprint
 
 # These settings cannot change a number in a record. Energy is priced when a table is made.
 HARMLESS_KEYS = frozenset(
@@ -38,7 +39,7 @@ _RESOLVED_KEYS = frozenset(
         *("models", "seed", "overrides"),
         *("grid", "recipes", *ENTRY_KEYS, "wage_lr", "formats", "multipliers"),
         *("data", "class_map", "limit", "calibration_data", "calibration_samples"),
-        *("checkpoint", "use_ema"),
+        *("checkpoint", "use_ema", "given_in_python"),
         *("device", "threads"),
     }
 )
@@ -90,6 +91,11 @@ def pretraining_key(group: CellGroup) -> str:
     ).key
 
 
+def forget_last_group() -> None:
+    """Lets go of the last group's model and data, which a caller in Python may want freed."""
+    _shared_identity.cache_clear()
+
+
 @cache
 def library_versions() -> dict[str, Json]:
     """Gives the version of each library that samples, decodes, resizes or computes."""
@@ -132,6 +138,8 @@ def _plugin_digests(config: Config) -> dict[str, Json]:
     digests: dict[str, Json] = {**import_plugins(config.plugins)}
     if fingerprint := task_fingerprint(config.task):
         digests[f"task {config.task}"] = fingerprint
+    if isinstance(task := find_task(config.task), StoredMetrics):  # for reports to come
+        digests[METRICS_KEY] = task.describe()
     return digests
 
 

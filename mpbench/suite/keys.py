@@ -35,6 +35,7 @@ from mpbench.suite.key_types import (
 from mpbench.tasks.registry import DEFAULT_TASK
 
 MAX_JOBS = 1000  # the longest array that Slurm takes by default
+OWN_METRICS_PREFIX = "own-metrics-"  # of the name of a task that `metric=` makes
 
 
 def _flag(metavar: str, help_text: str) -> object:
@@ -105,11 +106,15 @@ class _Experiment(_Keys):
     ]
     data: Annotated[
         Text,
-        _flag("NAME|DIR", "A folder, a label file, fashion-mnist, mnist, cifar-10 or cifar-100."),
+        _flag(
+            "NAME|DIR",
+            "A data set's name, a folder, a label file, tar or Parquet shards, an .npz file, or "
+            "hf:OWNER/NAME.",
+        ),
     ] = "fashion-mnist-subset"
-    task: Annotated[TaskName, _flag("NAME", "What models are trained for and scored on.")] = (
-        DEFAULT_TASK
-    )
+    task: Annotated[
+        TaskName, _flag("NAME", "classification, segmentation, detection or a plugin's.")
+    ] = DEFAULT_TASK
     plugins: Annotated[
         list[str], AS_LIST, _flag("A,B", "Modules that register formats, transforms or tasks.")
     ] = []
@@ -260,6 +265,8 @@ class Config(_Launch, _Training, _Inputs, _Arithmetic, Definitions, _Experiment)
 
     recipes: dict[Annotated[str, AS_LOWER_CASE], Recipe] = {}
     overrides: dict[str, dict[str, Any]] = {}  # by a pattern of model names
+    # The keywords that held objects, in a call from Python. No file or flag can stand for those.
+    given_in_python: Annotated[list[str], AS_LIST] = []
 
     def energy_table(self) -> EnergyTable:
         """Gives the figures that price the suite's MACs."""
@@ -269,14 +276,16 @@ class Config(_Launch, _Training, _Inputs, _Arithmetic, Definitions, _Experiment)
         """Returns the text of a suite file that repeats the run, with any changes to its keys.
 
         `out` and `shard` are left out unless `changes` has them, and so is any key that is empty or
-        None.
+        None, or that held an object.
         """
         settings = self.model_dump(mode="json", exclude={"out", "recipes", "shard"})
         settings["recipes"] = {
             name: recipe.model_dump(exclude_unset=True) for name, recipe in self.recipes.items()
         }
         settings |= self.model_dump(include=set(DEFINING_KEYS), exclude_none=True)
-        settings |= changes
+        settings |= changes | dict.fromkeys(self.given_in_python)
+        if self.task.startswith(OWN_METRICS_PREFIX):
+            settings["task"] = None
         nonempty = {key: value for key, value in settings.items() if value not in ([], {}, None)}
         return yaml.safe_dump(nonempty, sort_keys=False, allow_unicode=True)
 
@@ -284,6 +293,8 @@ class Config(_Launch, _Training, _Inputs, _Arithmetic, Definitions, _Experiment)
 ENTRY_KEYS = tuple(_Arithmetic.model_fields)  # which a recipe may set too
 TRAINING_KEYS = frozenset(_Training.model_fields)
 LAUNCH_KEYS = tuple(_Launch.model_fields)
+# These spread cells over processes, and mean nothing to a command that works alone.
+SPREADING_KEYS = tuple(key for key in LAUNCH_KEYS if key not in ("device", "threads"))
 # Each of these has one value for the whole suite, so no override may set them.
 SHARED_KEYS = (
     *("models", "data", "calibration_data", "class_map"),
@@ -291,4 +302,4 @@ SHARED_KEYS = (
     *DEFINING_KEYS,
     *LAUNCH_KEYS,
 )
-FILE_KEYS = ("recipes", "overrides")  # which have no flags
+FILE_KEYS = ("recipes", "overrides", "given_in_python")  # which have no flags

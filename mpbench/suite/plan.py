@@ -21,6 +21,7 @@ from mpbench.models.settings import ModelRequest, ModelSettings
 from mpbench.suite.cells import prepared
 from mpbench.suite.config import config_for, matches
 from mpbench.suite.entries import Entry
+from mpbench.suite.fitting import fit_model
 from mpbench.suite.group import CellGroup, Display, ModelPlan
 from mpbench.suite.images import Images
 from mpbench.suite.keys import LAUNCH_KEYS, Config
@@ -33,6 +34,8 @@ from mpbench.training import tensorboard
 from mpbench.transforms.post_training.names import LEAST_SAMPLES_TO_FIT
 
 MAX_CELLS = 100_000
+
+Labels = dict[Model, str]  # a suite's models, with what its tables call each
 
 
 @dataclass
@@ -52,6 +55,7 @@ class Run:
         models_by_flag: bool = False,
         data: Data | None = None,
         tries_remedies: bool = False,
+        models: Labels | None = None,
     ) -> "Run":
         """Plans a suite, and raises InputError for whatever would stop it later.
 
@@ -61,6 +65,7 @@ class Run:
                 matches no model is then no error.
             data: Takes the place of the suite's data and calibration data.
             tries_remedies: Whether entries besides the grid's will be tried, which may calibrate.
+            models: Take the place of the suite's models.
         """
         if Path(config.out).expanduser().is_file():
             raise InputError(f"--out names a folder, and {config.out} is a file")
@@ -68,7 +73,7 @@ class Run:
             slots = choose_slots(["cpu"], jobs=1, threads=config.threads)
         else:
             slots = choose_slots(config.device, config.jobs, config.threads)
-        run = cls.plan(config, slots, data)
+        run = cls.plan(config, slots, data, models)
         _check_functions(config)
         if not models_by_flag:
             run._check_overrides()
@@ -77,8 +82,8 @@ class Run:
         run._check_calibration_images()
         run._check_images()
         run._check_samples_to_fit()
-        names = [text for text in config.models if not is_wildcard(text)]
-        named = {architecture for name in names for architecture in find_models(name)}
+        names = [text for text in config.models if not (models or is_wildcard(text))]
+        named = models or {model for name in names for model in find_models(name)}
         for plan in run.plans:
             with suppress(SystemExit):  # its cells will fail, and the other models still run
                 _check_model(plan, is_named=plan.model.architecture in named)
@@ -89,17 +94,16 @@ class Run:
         cls, config: Config, models_by_flag: bool, tries_remedies: bool = False
     ) -> "Run":
         """Checks a suite for `explain` or `search`, which take its first seed and device only."""
-        single_process = {
-            "seed": config.seed[:1],
-            "device": config.device[:1],
-            "jobs": 1,
-            "launcher": "local",
-        }
-        config = config.model_copy(update=single_process)
-        return cls.check(config, models_by_flag, tries_remedies=tries_remedies)
+        return cls.check(for_study(config), models_by_flag, tries_remedies=tries_remedies)
 
     @classmethod
-    def plan(cls, config: Config, slots: list[WorkerSlot], data: Data | None = None) -> "Run":
+    def plan(
+        cls,
+        config: Config,
+        slots: list[WorkerSlot],
+        data: Data | None = None,
+        models: Labels | None = None,
+    ) -> "Run":
         """Loads a suite's plugins and data, finds its models, and sets PyTorch's thread count.
 
         Workers call this in place of `check`, whose slow checks the parent has made.
@@ -107,13 +111,13 @@ class Run:
         import_plugins(config.plugins)
         config.register()
         torch.set_num_threads(slots[0].threads)
-        labels = _label_models(config)
+        labels = models or label_models(config)
         _check_cell_count(len(labels) * len(config.seed))
-        config = _with_implied_task(config, labels)
+        config = with_implied_task(config, labels)
         task = find_task(config.task)
         if config.mode == "train" and not task.trains:
             raise InputError(f"models for {config.task} are evaluated, and not trained")
-        data = data or _load_data(config)
+        data = data or load_suite_data(config)
         if config.mode == "train" and data.train is None:
             raise InputError(f"--mode train needs a training split, and {data.name} has no train/")
         plans = []
@@ -121,7 +125,7 @@ class Run:
         for architecture, label in labels.items():
             model_config = config_for(config, _names(label, architecture))
             request = ModelRequest(label, architecture, model_settings(model_config))
-            plans.append(ModelPlan(task.fit(request, data), model_config))
+            plans.append(ModelPlan(fit_model(task, request, data), model_config))
             cell_count += len(plans[-1].entries) * len(config.seed)
             _check_cell_count(cell_count)
         return cls(config, slots, data, plans)
@@ -252,7 +256,18 @@ class Run:
             yield Images(self.data, plan.model, plan.config, seed).calibration_split
 
 
-def _with_implied_task(config: Config, labels: dict[Model, str]) -> Config:
+def for_study(config: Config) -> Config:
+    """Keeps a suite's first seed and device, for a command that works in one process."""
+    single_process = {
+        "seed": config.seed[:1],
+        "device": config.device[:1],
+        "jobs": 1,
+        "launcher": "local",
+    }
+    return config.model_copy(update=single_process)
+
+
+def with_implied_task(config: Config, labels: Labels) -> Config:
     """Gives a suite the task that its models' names imply, unless it names a user's own."""
     implied = {model.task: label for model, label in labels.items() if model.task}
     if not implied or task_fingerprint(config.task):
@@ -264,7 +279,7 @@ def _with_implied_task(config: Config, labels: dict[Model, str]) -> Config:
     return config.model_copy(update={"task": task})
 
 
-def _load_data(config: Config) -> Data:
+def load_suite_data(config: Config) -> Data:
     """Loads a suite's data, with any calibration data."""
     calibration = None
     if config.calibration_data:  # first, since the other may be a download
@@ -300,9 +315,9 @@ def _names(label: str, architecture: Model) -> list[str]:
     return [label, str(architecture), architecture.name]
 
 
-def _label_models(config: Config) -> dict[Model, str]:
+def label_models(config: Config) -> Labels:
     """Finds a suite's models, and labels each with its name as typed, unless that is a wildcard."""
-    labels: dict[Model, str] = {}
+    labels: Labels = {}
     for text in config.models:
         for architecture in find_models(text):
             is_typed = text.lower() == architecture.name

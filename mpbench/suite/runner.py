@@ -18,13 +18,16 @@ def record_machine(run: Run) -> None:
     write_text(run.store.machine_path(run.suite_id), json.dumps(machine, indent=2) + "\n")
 
 
-def execute(run: Run, display: SuiteDisplay) -> None:
-    """Computes each cell of the run's shard that has no record to reuse."""
+def execute(run: Run, display: SuiteDisplay, isolates_gpu: bool = True) -> None:
+    """Computes each cell of the run's shard that has no record to reuse.
+
+    Some CUDA errors spoil their whole process, so with `isolates_gpu` a GPU's cells run in one that
+    can be replaced. That one knows only what the suite names.
+    """
     ledger = Ledger(run, display)
-    # Some CUDA errors spoil their whole process, so a GPU's cells run in one that can be replaced.
-    on_gpu = run.device.type == "cuda"
+    isolates = isolates_gpu and run.device.type == "cuda"
     try:
-        if run.config.jobs or run.config.timeout or len(run.slots) > 1 or on_gpu:
+        if run.config.jobs or run.config.timeout or len(run.slots) > 1 or isolates:
             run_in_workers(ledger)
         else:
             with strict_float32(run.device):

@@ -114,8 +114,10 @@ def key(cli, small_data):
 
 
 def test_every_setting_is_tried_here():
-    # test_definitions.py tries the last two, whose contents count for the cells that use them.
-    assert {*CHANGES, *HARMLESS, "formats", "multipliers"} == set(Config.model_fields)
+    # test_definitions.py tries definitions, whose contents count for the cells that use them.
+    # tests/api tries the objects that `given_in_python` lists.
+    tried_elsewhere = {"formats", "multipliers", "given_in_python"}
+    assert {*CHANGES, *HARMLESS, *tried_elsewhere} == set(Config.model_fields)
     assert set(HARMLESS) == identity.HARMLESS_KEYS
 
 
