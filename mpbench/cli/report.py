@@ -13,7 +13,6 @@ from mpbench.report.terminal import say
 if TYPE_CHECKING:
     from mpbench.analysis.findings import Finding
     from mpbench.report.sections import Section
-    from mpbench.suite.store import Store
 
 _KINDS = ("csv", "json", "md", "tex", "html")
 _ALL_KINDS = ",".join(_KINDS)
@@ -107,18 +106,3 @@ def _render(
     if kind == "tex":
         return files.as_latex(sections, pivot)
     return page.as_html(sections, pivot, findings)
-
-
-def show_run(store: "Store", suite: str) -> None:
-    """Prints a suite's results, and writes its results.csv and results.md."""
-    from mpbench.report.outputs import write_results
-    from mpbench.report.screen import print_sections
-    from mpbench.report.sections import read_sections
-
-    console = Console()
-    # Shards that end together take turns, so that the last table has all their rows.
-    with store.locked("results"):
-        sections = read_sections([store], suite)
-        print_sections(console, sections)
-        write_results(sections, store, suite)
-    say(console, f"Saved {store.folder / 'results.csv'} and results.md", "dim")

@@ -8,9 +8,7 @@ from rich.console import Console
 
 from mpbench.cli.flags import Suite, with_suite_flags
 from mpbench.cli.interrupts import INTERRUPTED, leaving_promptly
-from mpbench.cli.report import show_run
 from mpbench.cli.startup import load_libraries
-from mpbench.files import write_text
 from mpbench.report.terminal import say
 from mpbench.suite.config import load_config
 
@@ -53,19 +51,13 @@ def run(
 
 
 def _run_and_report(run: "Run") -> None:
-    from mpbench.report.outputs import check_run_folder, write_descriptions_early
+    from mpbench.api.displays import show_results
+    from mpbench.api.execution import compute_cells, describe_run, save_results
     from mpbench.report.progress import ProgressDisplay
-    from mpbench.suite.runner import execute, record_machine
-    from mpbench.suite.slurm import run_on_slurm
 
     config = run.config
     messages = Console(stderr=True)
-    check_run_folder(run.store.folder)
-    write_text(run.store.suite_path(run.suite_id), config.as_yaml())
-    if config.launcher == "local":
-        record_machine(run)
-    with run.store.locked("results"):
-        write_descriptions_early(run.store, run.suite_id)
+    describe_run(run)
     display = ProgressDisplay(messages, run.shard_cell_count, with_seeds=len(config.seed) > 1)
 
     def say_how_to_go_on() -> None:
@@ -75,14 +67,10 @@ def _run_and_report(run: "Run") -> None:
 
     try:
         with display, leaving_promptly(say_how_to_go_on):
-            if config.launcher == "slurm":
-                run_on_slurm(run, display)
-            else:
-                execute(run, display)
+            compute_cells(run, display, isolates_gpu=True)
     except KeyboardInterrupt:
         say_how_to_go_on()
         raise typer.Exit(INTERRUPTED) from None
-    show_run(run.store, run.suite_id)
-    say(messages, f"{display.computed} cells computed, {display.reused} reused.", "dim")
+    show_results(display, save_results(run), run.store.folder)
     if display.failed:
         raise typer.Exit(CELL_FAILED)

@@ -58,6 +58,11 @@ class ProgressDisplay(Progress):
         self._with_seeds = with_seeds
         self._cells_bar = self.add_task("cells", total=cells, visible=bool(cells))
 
+    def expect_cells(self, cells: int, with_seeds: bool) -> None:
+        """Starts to count a suite's cells."""
+        self._with_seeds = with_seeds
+        self.update(self._cells_bar, total=cells, visible=True)
+
     def say(self, text: str) -> None:
         """Prints one line above the bars."""
         say(self.console, text)
@@ -65,7 +70,7 @@ class ProgressDisplay(Progress):
     @contextmanager
     def working(self, what: str, total: int) -> Iterator[Advance]:
         """Shows a bar, with the time left, while the block runs."""
-        bar = self.add_task(printable(what), total=total)
+        bar = self.add_task(printable(what), total=total or None)
         try:
             yield lambda count: self.advance(bar, count)
         finally:
@@ -81,10 +86,15 @@ class ProgressDisplay(Progress):
         if record.status == "failed":
             self.failed += 1
         self.advance(self._cells_bar)
-        name = f"{cell.columns.model} in {cell.columns.format}"
-        if self._with_seeds:
-            name += f", seed {cell.columns.seed}"
-        self.say(f"{name}: {_outcome(record)}")
+        self.say(describe_ended(cell, record, self._with_seeds))
+
+
+def describe_ended(cell: Cell, record: Record, with_seed: bool) -> str:
+    """Names a cell, and gives its outcome."""
+    name = f"{cell.columns.model} in {cell.columns.format}"
+    if with_seed:
+        name += f", seed {cell.columns.seed}"
+    return f"{name}: {_outcome(record)}"
 
 
 def _outcome(record: Record) -> str:

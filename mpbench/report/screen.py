@@ -51,9 +51,17 @@ def _print_model(
     say(console, lines[0].model, "bold")
     grid = _grid_within_width(summary, lines, figures, console.width)
     print_grid(console, grid, [_style(summary, line) for line in lines])
+    for remark in remarks_on(lines):
+        say(console, remark, "red")
+
+
+def remarks_on(lines: list[Line]) -> list[str]:
+    """Gives the errors and notes of one model's lines, each after the formats that share it."""
     remarked_lines = [line for line in lines if _remark(line)]
-    for remark, alike in groupby(remarked_lines, _remark):
-        say(console, f"{', '.join(line.format for line in alike)} {remark}", "red")
+    return [
+        f"{', '.join(line.format for line in alike)} {remark}"
+        for remark, alike in groupby(remarked_lines, _remark)
+    ]
 
 
 def _grid_within_width(

@@ -84,9 +84,15 @@ def load_results(*folders: str | os.PathLike[str]) -> "pandas.DataFrame":
         >>> frame = mpbench.load_results("mpbench-runs/default")
         >>> frame.pivot(index="format", columns="model", values="top1")
     """
+    return frame_of(read_sections([Store(Path(folder).expanduser()) for folder in folders]))
+
+
+def frame_of(sections: list[Section]) -> "pandas.DataFrame":
+    """Gives a row for each cell. If any was trained, `weights_file` names its file in weights/."""
     import pandas
 
-    sections = read_sections([Store(Path(folder).expanduser()) for folder in folders])
     columns = [*columns_of(sections), "epochs"]
+    if any(row.measurements.weights_file for section in sections for row in section.rows):
+        columns.append("weights_file")
     rows = [row.in_columns(columns) for section in sections for row in section.rows]
     return pandas.DataFrame(rows, columns=columns)

@@ -1,5 +1,6 @@
 """`mpbench accumulators`, the suites that it writes, and its part of a report."""
 
+import tarfile
 from collections import OrderedDict
 from dataclasses import replace
 from pathlib import Path
@@ -162,6 +163,31 @@ def test_a_float_sum_gets_exponent_bits_and_a_rule_is_kept(size):
     (last,) = finding.left_out
     assert rules_of(suite, "safe")[last] == "e5m10/fp32"
     assert "Not sized, since PyTorch adds" in printed
+
+
+def test_other_rules_get_another_suite_and_a_replaced_suite_is_named(study):
+    def size(*flags):
+        return study("accumulators", "mlp", "--grid=int8", "--limit=8", "--epochs=1", *flags).err
+
+    assert "replace" not in size() + size() + size("--layer=last=int4")
+    assert len(list((OUT / "accumulators").iterdir())) == 2
+    assert "mlp-int8.yaml held other widths or settings" in size("--calibration=minmax")
+
+
+def test_a_pattern_of_shards_is_found_from_any_folder(cli, validation_only, monkeypatch):
+    home = validation_only.with_name("home [1]")
+    home.mkdir()
+    monkeypatch.chdir(home)
+    with tarfile.open("val-0.tar", "w") as shard:
+        for image in sorted(validation_only.glob("*/*.png"))[::5]:
+            image.with_suffix(".cls").write_text(image.parent.name)
+            for path in image, image.with_suffix(".cls"):
+                shard.add(path, path.name)
+    model = "--models=helpers:Residual", "--pretrained", "--allow-chance", "--device=cpu"
+    cli("accumulators", *model, "--data=val-*.tar", "--grid=int8")
+    (suite,) = (home / OUT / "accumulators").iterdir()
+    monkeypatch.chdir(validation_only)
+    assert "Evaluated on 20 samples" in cli("run", suite, "--device=cpu").out
 
 
 def test_a_file_of_the_users_is_not_replaced(study):

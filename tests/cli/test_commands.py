@@ -19,7 +19,7 @@ from mpbench.diagnostics.timing import Comparison
 ORDER = """
     errors attributes fingerprints files torch_internals pickling
     migrations formats kernels ops conversion quant optim transforms data
-    models tasks training exporting suite analysis diagnostics report cli
+    models tasks training exporting suite analysis diagnostics report api cli
 """
 
 
