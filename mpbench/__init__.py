@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from mpbench.migrations.pickles import let_old_pickles_open
 
 if TYPE_CHECKING:
+    from mpbench.api.functions import accumulators, explain, run, search
     from mpbench.conversion.audit import audit
     from mpbench.conversion.convert import convert
     from mpbench.exporting.loading import load
@@ -30,9 +31,11 @@ __all__ = [
     "SuperNormalFloat",
     "Task",
     "Transform",
+    "accumulators",
     "audit",
     "calibrate",
     "convert",
+    "explain",
     "export",
     "fold_batch_norm",
     "load",
@@ -43,11 +46,17 @@ __all__ = [
     "register_multiplier",
     "register_task",
     "register_transform",
+    "run",
+    "search",
     "write_vectors",
 ]
 
 # Each name's module is imported at its first use, so that `mpbench --help` does not wait for torch.
 _MODULE_OF = {
+    "run": "api.functions",
+    "explain": "api.functions",
+    "search": "api.functions",
+    "accumulators": "api.functions",
     "Metric": "tasks.base",
     "Task": "tasks.base",
     "register_task": "tasks.registry",
