@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torchvision.transforms.v2.functional import convert_bounding_box_format
+from torchvision.tv_tensors import BoundingBoxes, BoundingBoxFormat
 
 from mpbench.errors import InputError
 
@@ -51,6 +53,8 @@ def plain_target(target: object) -> object:
     """Copies a target into NumPy's arrays and Python's containers, with floats in float32."""
     if isinstance(target, Mapping):
         return {key: plain_target(value) for key, value in target.items()}
+    if isinstance(target, BoundingBoxes):  # whose format an array would lose
+        target = convert_bounding_box_format(target, new_format=BoundingBoxFormat.XYXY)
     if isinstance(target, Tensor):
         tensor = target.detach().cpu()
         return np.array((tensor.float() if tensor.is_floating_point() else tensor).numpy())

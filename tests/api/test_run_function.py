@@ -15,10 +15,13 @@ import numpy as np
 import pandas
 import pytest
 import torch
+from detectors import Squares, scene, write_scenes
 from helpers import Residual
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 from torchmetrics.classification import MulticlassJaccardIndex
+from torchvision.transforms.functional import to_tensor
+from torchvision.tv_tensors import BoundingBoxes
 from user_objects import SPEC, classified_by, record_count, small_cnn
 
 import mpbench
@@ -202,6 +205,24 @@ def test_a_segmenter_is_scored_and_trained_on_masks_of_any_size():
     assert run(model, splits, **keys).miou[0] != frame.miou[0]
     idle = run(model, splits, loss=lambda logits, _: 0 * logits.sum(), weight_decay=0, **keys)
     assert idle.miou[0] == frame.miou[0]
+
+
+def test_a_detector_on_a_loader_gives_the_commands_figures(cli):
+    write_scenes("coco/val", "coco/annotations/instances_val.json")
+    keys = "--task=detection", "--pretrained", "--grid", SPEC
+    cli("run", "--models=detectors:Squares", "--data=coco", *keys)
+    expected = mpbench.load_results("mpbench-runs/default")
+
+    def item(image, objects):
+        boxes, labels = zip(*objects, strict=True)
+        boxes = BoundingBoxes(boxes, format="XYWH", canvas_size=image.size[::-1])
+        return to_tensor(image), {"boxes": boxes, "labels": torch.tensor(labels)}
+
+    scenes = [item(*scene(number)) for number in range(16)]
+    loader = DataLoader(scenes, 4, collate_fn=lambda items: tuple(zip(*items, strict=True)))
+    frame = run(Squares(), loader, task="detection")
+    assert frame["map"][0] > 20
+    pandas.testing.assert_frame_equal(frame[["map", "map50"]], expected[["map", "map50"]])
 
 
 def test_calibration_data_needs_no_targets(model, data):
