@@ -172,7 +172,7 @@ def test_a_suite_gives_each_format_the_figures_of_pycocotools(cli, command, coco
     assert "mAP50" in printed
     rows = results().set_index("format")
     for name, model in {"fp32": Squares(), "e4m1": mpbench.convert(Squares(), "e4m1")}.items():
-        assert [*rows.loc[name, ["map", "map50"]]] == pytest.approx(official_of_model(model, coco))
+        assert [*rows.loc[name, ["map", "map50"]]] == [*official_of_model(model, coco).round(4)]
     assert rows["map_low"]["fp32"] < rows["map"]["fp32"] < rows["map_high"]["fp32"]
     assert rows["p_value"]["e4m1"] < 0.05 < rows["p_value"]["e5m10"]
     cli("report", "mpbench-runs/default")
@@ -181,7 +181,7 @@ def test_a_suite_gives_each_format_the_figures_of_pycocotools(cli, command, coco
 
 def test_boxes_follow_an_image_that_is_resized(command, coco):
     command(f"run {SQUARES} --grid e5m10 --input-size 3 24 32")
-    assert results()["map"][0] == pytest.approx(official_of_model(Squares(), coco, (32, 24))[0])
+    assert results()["map"][0] == official_of_model(Squares(), coco, (32, 24))[0].round(4)
 
 
 def test_rules_calibration_and_post_training_steps_serve_detectors(command, coco):
@@ -207,7 +207,7 @@ def test_a_class_map_names_the_labels_of_a_model_that_counts_from_zero(command, 
     assert "--class-map" in command(line, status=1)
     Path("names.txt").write_text("\n".join(CATEGORIES.values()))
     command(f"{line} --class-map names.txt")
-    assert results()["map"][0] == pytest.approx(official_of_model(Squares(), coco)[0])
+    assert results()["map"][0] == official_of_model(Squares(), coco)[0].round(4)
 
 
 def test_a_model_whose_boxes_are_not_in_pixels_gets_no_figure(command, coco):
