@@ -7,6 +7,7 @@ import numpy as np
 from mpbench.data.arrays import read_arrays
 from mpbench.data.dataset import CalibrationData, Split
 from mpbench.data.image_files import images_under
+from mpbench.data.mask_layouts import images_with_masks
 from mpbench.data.npz import read_calibration_npz
 from mpbench.data.shard_sets import read_calibration_shards
 from mpbench.data.sources import is_npz, load_data, shards_named
@@ -17,7 +18,7 @@ from mpbench.errors import InputError
 def load_calibration_data(name: str) -> CalibrationData:
     """Loads a folder's images from any depth, or else whatever `--data` takes.
 
-    Of a data set with a training split, only that split is taken.
+    Of a data set with a training split, only that split is taken. Masks are left out.
 
     Raises:
         InputError: There is no such data, or it cannot be read, or it has no images.
@@ -42,7 +43,7 @@ def load_calibration_data(name: str) -> CalibrationData:
 
 def _read_folder(folder: Path) -> Split:
     """Reads image files. Each folder of them is a class, so a sample spans them all."""
-    images = _without_evaluation_splits(folder, images_under(folder))
+    images = images_with_masks(folder) or _without_evaluation_splits(folder, images_under(folder))
     if not images:
         raise InputError(f"{folder} holds no images")
     parents = dict.fromkeys(image.parent for image in images)

@@ -1,7 +1,7 @@
 """Reads the masks of a user's `Dataset`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -39,19 +39,28 @@ def data_with_masks(
 ) -> Data:
     """Makes a data set whose masks hold class numbers.
 
-    Negative numbers are void. So is 255, unless `classes` names as many as that.
+    Negative numbers are void. So is 255, unless there are more classes than that.
+
+    Raises:
+        InputError: A target is no mask, or the masks have fewer than two classes and none is named.
     """
-    annotate = partial(GivenMask.of, void=VOID if len(classes) > STORED_VOID else STORED_VOID)
-    evaluated = test.annotated(annotate)
-    training = train.annotated(annotate) if train else None
-    data = Data(name, (), evaluated, training)
+    data = _annotated(name, test, train, VOID if len(classes) > STORED_VOID else STORED_VOID)
     used = data.annotated_classes()
-    if not used:
-        raise InputError(f"every pixel of the masks of {name} is void")
-    if len(classes) > max(used):
-        return Data(name, tuple(classes), evaluated, training)
-    numbers = tuple(map(str, range(max(max(used) + 1, 2))))
-    return Data(name, numbers, evaluated, training, numbered=True)
+    if len(classes) > max(used, default=0):
+        return replace(data, classes=tuple(classes))
+    if max(used, default=0) > STORED_VOID:
+        data = _annotated(name, test, train, VOID)
+    elif len(used) < 2:
+        raise InputError(
+            f"the masks of {name} have fewer than two classes, since {STORED_VOID} marks void "
+            "pixels; give masks of black and white as 0 and 1"
+        )
+    return replace(data, classes=tuple(map(str, range(max(used) + 1))), numbered=True)
+
+
+def _annotated(name: str, test: Examples, train: Examples | None, void: int) -> Data:
+    annotate = partial(GivenMask.of, void=void)
+    return Data(name, (), test.annotated(annotate), train.annotated(annotate) if train else None)
 
 
 def _class_numbers(target: object, index: int, void: int) -> Tensor:

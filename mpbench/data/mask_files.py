@@ -1,7 +1,7 @@
 """Reads masks from image files, in which each pixel's value is its class number."""
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from mpbench.data.masks import STORED_VOID, VOID, Mask
 from mpbench.errors import InputError, first_line
 
 _DEEP_VOID = 2**16 - 1
-_LOSSY_FORMATS = ("JPEG", "MPO")
+_LOSSY_FORMATS = ("JPEG", "MPO", "AVIF")
 # With no list of classes, values past these limits are taken for shades of grey.
 _MOST_UNNAMED_8_BIT_CLASSES = 200
 _MOST_SPARSE_CLASSES = 64
@@ -31,14 +31,16 @@ class MaskScan:
     size: tuple[int, int]
     values: frozenset[int]
     digest: bytes
+    colours: Mapping[int, bytes]  # of each of those values, if they are places in a palette
 
     @classmethod
     def of(cls, path: Path) -> "MaskScan":
         """Reads a mask, or raises InputError if it does not hold class numbers."""
-        pixels = _stored_values(path)
+        pixels, palette = _stored_values(path)
         values = np.flatnonzero(np.bincount(pixels.ravel())).tolist()
         digest = hashlib.sha256(repr(pixels.shape).encode() + pixels.tobytes()).digest()
-        return cls(path, (len(pixels), pixels.shape[1]), frozenset(values), digest)
+        colours = {value: palette[value].tobytes() for value in values if value < len(palette)}
+        return cls(path, (len(pixels), pixels.shape[1]), frozenset(values), digest, colours)
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,8 @@ class FileMask(Mask):
 
     def load(self) -> Tensor:
         """Decodes the file."""
-        values = torch.from_numpy(_stored_values(self.path).astype(np.int64))
+        pixels, _ = _stored_values(self.path)
+        values = torch.from_numpy(pixels.astype(np.int64))
         return values.where(values != self.coding.special, self.coding.meaning)
 
 
@@ -98,29 +101,51 @@ def check_are_class_numbers(classes: Collection[int], example: Path) -> None:
         )
 
 
-def _stored_values(path: Path) -> NDArray[np.uint16]:
-    """Gives each pixel's number: its index in a palette, or else its shade of grey."""
+def check_palettes_agree(scans: Iterable[MaskScan]) -> None:
+    """Refuses masks whose palettes were each made to fit, so that a place in one is no class."""
+    first_with: dict[int, MaskScan] = {}
+    for scan in scans:
+        for value, colour in scan.colours.items():
+            first = first_with.setdefault(value, scan)
+            if first.colours[value] != colour:
+                raise InputError(
+                    f"the palettes of {first.path} and {scan.path} give the value {value} "
+                    f"different colours, so it may mean different classes; {_HOW_TO_SAVE}"
+                )
+
+
+def _stored_values(path: Path) -> tuple[NDArray[np.uint16], NDArray[np.uint8]]:
+    """Gives each pixel's place in a palette and that palette, or its shade of grey and none."""
     header = open_image(path, decode=False)  # which refuses what is too large, or no image
-    if header.format in _LOSSY_FORMATS:
-        raise InputError(f"the mask {path} is a JPEG, which alters values; {_HOW_TO_SAVE}")
+    if _is_lossy(path, header):
+        raise InputError(
+            f"the mask {path} has lossy compression, which alters values; {_HOW_TO_SAVE}"
+        )
     try:
         with Image.open(path, formats=[str(header.format)]) as image:
             ImageOps.exif_transpose(image, in_place=True)
-            if image.mode == "P" and _has_grey_palette(image):  # as an optimiser saves grey
-                return np.asarray(image.convert("L"), np.uint16)
             values = np.asarray(image).astype(np.uint16)
+            palette = np.array(image.getpalette() or [], np.uint8).reshape(-1, 3)
+            if _is_grey(palette):  # as an optimiser saves a grey file
+                return np.asarray(image.convert("L"), np.uint16), palette[:0]
     except (OSError, ValueError, SyntaxError) as error:
         raise InputError(f"cannot read the mask {path} ({first_line(error)})") from None
     if values.ndim == 2:
-        return values
+        return values, palette
     if header.mode not in ("LA", "PA") and (values[..., 1:3] != values[..., :1]).any():
         raise InputError(
             f"the mask {path} is in colours, whose classes are unknown; {_HOW_TO_SAVE}, in grey or "
             "with a palette"
         )
-    return values[..., 0]
+    return values[..., 0], palette
 
 
-def _has_grey_palette(image: Image.Image) -> bool:
-    colours = np.array(image.getpalette() or [], np.uint8).reshape(-1, 3)
-    return len(np.unique(colours)) > 1 and bool((colours == colours[:, :1]).all())
+def _is_lossy(path: Path, header: Image.Image) -> bool:
+    if header.format == "WEBP":
+        return b"VP8L" not in path.read_bytes()  # the tag of a lossless one's pixels
+    return header.format in _LOSSY_FORMATS or header.info.get("compression") == "jpeg"
+
+
+def _is_grey(palette: NDArray[np.uint8]) -> bool:
+    """Tells whether a palette has only shades of grey. One that is all black was never set."""
+    return bool(palette.any() and (palette == palette[:, :1]).all())

@@ -1,12 +1,12 @@
 """Finds the images and the masks in a segmentation data set's folder, and pairs them.
 
 The layouts are `images/val` with `masks/val`, `val/images` with `val/masks`, `val` with
-`val_masks`, `images` with `masks`, and Pascal VOC's.
+`val_masks`, `images` with `masks` and perhaps `val.txt`, and Pascal VOC's.
 """
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mpbench.data.image_files import images_under, subfolders_of
@@ -59,12 +59,16 @@ class MaskFolders:
         images = images_under(self.images)
         if self.listing is None:
             return images
-        by_stem = {comparable(image.stem): image for image in images}
+        by_name = {
+            comparable(name): image
+            for image in images
+            for name in (image.stem, image.name, image.relative_to(self.images.parent).as_posix())
+        }
         lines = dict.fromkeys(map(comparable, read_text(self.listing).splitlines()))
         for line in filter(None, lines):
-            if line not in by_stem:
+            if line not in by_name:
                 raise InputError(f"{self.listing} names {line[:60]!r}, which {self.images} lacks")
-        return [by_stem[line] for line in lines if line]
+        return [by_name[line] for line in lines if line]
 
 
 @dataclass(frozen=True)
@@ -83,18 +87,34 @@ def find_mask_layout(folder: Path) -> MaskLayout | None:
             return MaskLayout(folder / place, splits, is_voc=True)
     splits = _splits_named_by_folders(folder)
     if not splits and (folders := _images_and_masks(folder)):
-        splits = _splits_inside(folders) or {"val": folders}
+        splits = _splits_inside(folders) or _listed_splits(folders, folder) or {"val": folders}
     return MaskLayout(folder, splits) if splits else None
+
+
+def images_with_masks(folder: Path) -> list[Path]:
+    """Lists a segmentation data set's images, of training if it has that. Others give none."""
+    try:
+        layout = find_mask_layout(folder)
+        if layout is None:
+            return []
+        split = layout.splits.get("train") or next(iter(layout.splits.values()))
+        return [image for image, _ in split.pairs()]
+    except (InputError, OSError):  # nothing pairs up, so a folder such as `masks` may be a class
+        return []
 
 
 def _voc_splits(root: Path) -> dict[Role, MaskFolders]:
     images, masks = root / "JPEGImages", root / "SegmentationClass"
     if not (images.is_dir() and masks.is_dir()):
         return {}
-    listings = sorted((root / "ImageSets" / "Segmentation").glob("*.txt"))
+    return _listed_splits(MaskFolders(images, masks), root / "ImageSets" / "Segmentation")
+
+
+def _listed_splits(folders: MaskFolders, lists: Path) -> dict[Role, MaskFolders]:
+    """Finds splits that files such as `val.txt` name, in the folder `lists` or its `splits`."""
     return {
-        role: MaskFolders(images, masks, listing)
-        for listing in listings
+        role: replace(folders, listing=listing)
+        for listing in sorted([*lists.glob("*.txt"), *lists.glob("splits/*.txt")])
         if (role := role_of(listing.stem))
     }
 

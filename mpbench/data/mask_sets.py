@@ -10,7 +10,13 @@ from torchvision.models.segmentation import FCN_ResNet50_Weights
 from mpbench.data.class_maps import mapped_classes
 from mpbench.data.dataset import Data, Split
 from mpbench.data.image_files import entries_in
-from mpbench.data.mask_files import FileMask, MaskCoding, MaskScan, check_are_class_numbers
+from mpbench.data.mask_files import (
+    FileMask,
+    MaskCoding,
+    MaskScan,
+    check_are_class_numbers,
+    check_palettes_agree,
+)
 from mpbench.data.mask_layouts import MaskFolders, MaskLayout, find_mask_layout
 from mpbench.data.masks import with_blank_masks
 from mpbench.data.sources import SYNTHETIC, load_data
@@ -45,7 +51,7 @@ def load_mask_data(name: str) -> Data:
     try:
         layout = find_mask_layout(folder) if folder.is_dir() else None
         if layout is None:
-            what = "has no masks" if folder.is_dir() else "is no folder"
+            what = "has no image files of masks" if folder.is_dir() else "is no folder"
             raise InputError(
                 f"{name} {what}; segmentation takes --data with images/val and masks/val, with "
                 "val/images and val/masks, or in Pascal VOC's layout"
@@ -64,12 +70,15 @@ def _read(layout: MaskLayout, name: str) -> Data:
     names = _class_names(layout)
     test = _scanned(evaluated)
     train = _scanned(layout.splits["train"]) if "train" in layout.splits else []
+    check_palettes_agree(sample.mask for sample in test + train)
     values = frozenset[int]().union(*(sample.mask.values for sample in test + train))
     coding = MaskCoding.of(values, len(names) or None)
     if not any(coding.classes_of(sample.mask.values) for sample in test):
         raise InputError(f"every pixel of the masks in {evaluated.masks} is void")
     classes = coding.classes_of(values)
     highest = max(classes)
+    if len(classes) == 1:
+        raise InputError(f"the masks of {name} have only the class {highest}, and need two or more")
     example = next(
         sample.mask.path
         for sample in test + train

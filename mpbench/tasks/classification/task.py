@@ -51,11 +51,18 @@ class Classification(Task):
     )
 
     def load_data(self, name: str, class_map: str | None) -> Data:
-        """Reads labelled images. Data with boxes is refused, since its folders are no classes."""
+        """Reads labelled images. It refuses boxes and masks, whose folders are no classes."""
         from mpbench.data.coco_layouts import has_boxes
+        from mpbench.data.mask_layouts import images_with_masks
 
-        if has_boxes(Path(name).expanduser()):
+        folder = Path(name).expanduser()
+        if has_boxes(folder):
             raise InputError(f"{name} has boxes, not a class for each image; give --task detection")
+        if folder.is_dir() and images_with_masks(folder):
+            raise InputError(
+                f"{name} has a mask for each image, and no labels to classify by; give --task "
+                "segmentation, with a model for that"
+            )
         return super().load_data(name, class_map)
 
     def data_of_targets(
