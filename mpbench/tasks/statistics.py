@@ -58,14 +58,21 @@ def bootstrap_columns(metrics: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def bootstrap_figures(
-    bootstraps: Mapping[str, Bootstrap], baselines: Mapping[str, Bootstrap] | None
+    bootstraps: Mapping[str, Bootstrap],
+    baselines: Mapping[str, Bootstrap] | None,
+    samples: int = RESAMPLES,
 ) -> dict[str, float | None]:
-    """Fills `bootstrap_columns`. With no baselines, the paired tests are None."""
+    """Fills `bootstrap_columns`. With no baselines, the paired tests are None.
+
+    Redraws of a few `samples` are too much alike. So one sample gets no interval, and a p-value is
+    at least the chance that every sample's gap has the same sign by luck.
+    """
+    least_p = 0.5 ** (samples - 1)
     values: list[float | None] = []
     for name, bootstrap in bootstraps.items():
-        is_defined = not np.isnan(bootstrap.values).all()
+        is_defined = samples > 1 and not np.isnan(bootstrap.values).all()
         values += bootstrap.interval() if is_defined else (None, None)
-        values.append(bootstrap.p_value(baselines[name]) if baselines else None)
+        values.append(max(bootstrap.p_value(baselines[name]), least_p) if baselines else None)
     return dict(zip(bootstrap_columns(tuple(bootstraps)), values, strict=True))
 
 

@@ -126,9 +126,8 @@ class Segmentation(Task):
 
     def compare(self, scores: Scores, baseline: Scores | None) -> Figures:
         """Gives each metric's interval and its paired test, by a bootstrap over images."""
-        if baseline is None or baseline is scores:
-            return bootstrap_figures(_bootstraps(scores), None)
-        return bootstrap_figures(_bootstraps(scores), _bootstraps(baseline))
+        baselines = None if baseline is None or baseline is scores else _bootstraps(baseline)
+        return bootstrap_figures(_bootstraps(scores), baselines, len(scores["pixels"]))
 
     def divergence(self, outputs: Tensor, reference: Tensor) -> float:
         """Gives the pixels' mean Kullback-Leibler divergence from the reference, in nats."""
