@@ -319,7 +319,7 @@ def label_models(config: Config) -> Labels:
     """Finds a suite's models, and labels each with its name as typed, unless that is a wildcard."""
     labels: Labels = {}
     for text in config.models:
-        for architecture in find_models(text):
+        for architecture in find_models(text, config.task):
             is_typed = text.lower() == architecture.name
             labels.setdefault(architecture, text if is_typed else str(architecture))
     return labels

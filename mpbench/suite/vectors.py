@@ -68,14 +68,15 @@ def vectors_of_run(
 
 
 def _drawn(group: CellGroup, count: int) -> Samples:
-    """Draws the samples, which make one batch. Whole images are those of the commonest size."""
+    """Draws the samples. If they are not one batch, it takes the first of the commonest size."""
     images = group.images
     if count > len(images.evaluated):
         raise InputError(
             f"--samples is {count}, and the data has {len(images.evaluated)} to evaluate"
         )
-    if not images.test.may_differ_in_size:
-        return images.inputs(images.evaluated.sample(count, group.seed))
+    drawn = images.inputs(images.evaluated.sample(count, group.seed))
+    if len(Selection(drawn, torch.arange(count)).of_one_size(MOST_PIXELS_A_BATCH)) == count:
+        return drawn
     every = Selection(images.test, torch.arange(len(images.test)))
     alike = every.of_one_size(MOST_PIXELS_A_BATCH)
     if count > len(alike):
