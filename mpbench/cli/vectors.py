@@ -25,7 +25,10 @@ def vectors(
         typer.Option(metavar="PATTERN", help="Layers, named as in --layer.  [default: all]"),
     ] = None,
     samples: Annotated[
-        int, typer.Option(min=1, max=256, metavar="N", help="Samples, from the data's first.")
+        int,
+        typer.Option(
+            min=1, max=256, metavar="N", help="Samples, drawn as `accumulators` draws them."
+        ),
     ] = 1,
     running_sums: Annotated[
         int,
