@@ -25,6 +25,17 @@ def test_direct_casts_get_a_sentence_and_no_column(run, results):
     assert "gradients" not in table
 
 
+def test_a_narrow_integer_sum_is_pointed_to_accumulators_and_not_to_ptq(run):
+    table = words(run("--grid=int8/int12", "--epochs=2", "--calibration=minmax").out)
+    assert "The sums may overflow in int8/int12: mpbench accumulators" in table
+    assert "+ptq" not in table
+
+
+def test_an_empty_energy_names_the_missing_figure(run):
+    table = words(run("--grid=bf16/fp32", "--epochs=2").out)
+    assert "empty in bf16/fp32: the energy table has no figure for a multiplication in" in table
+
+
 def test_rows_that_differ_get_a_column_in_every_kind_of_table(run, cli, results):
     plugin = ("--plugins=pruning_transform", "--epochs=1")
     table = words(run("--grid=int8,int8+prune", *plugin).out)
