@@ -63,6 +63,7 @@ class PausingRun:
         self._may_go.release()
         self._thread.join()
         self._call = None
+        self._error = None  # whose traceback holds the activations, in a cycle
 
     def _run(self, model: nn.Module, inputs: ModelInputs) -> None:
         try:
