@@ -7,8 +7,6 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any, get_args, get_origin
 
-import numpy as np
-
 from mpbench.errors import InputError, nearest
 from mpbench.formats import Format, Spec
 from mpbench.suite.keys import Config
@@ -40,7 +38,7 @@ def plain_setting(value: object) -> Any:
         return str(value)
     if isinstance(value, Mapping):
         return {_plain_key(key): plain_setting(item) for key, item in value.items()}
-    if isinstance(value, np.ndarray | np.generic):
+    if hasattr(value, "tolist"):  # an array or a tensor
         return value.tolist()
     if isinstance(value, list | tuple | range):
         return [plain_setting(item) for item in value]

@@ -117,7 +117,7 @@ class Run:
         task = find_task(config.task)
         if config.mode == "train" and not task.trains:
             raise InputError(f"models for {config.task} are evaluated, and not trained")
-        data = data or load_suite_data(config)
+        data = data or _load_data(config)
         if config.mode == "train" and data.train is None:
             raise InputError(f"--mode train needs a training split, and {data.name} has no train/")
         plans = []
@@ -279,7 +279,7 @@ def with_implied_task(config: Config, labels: Labels) -> Config:
     return config.model_copy(update={"task": task})
 
 
-def load_suite_data(config: Config) -> Data:
+def _load_data(config: Config) -> Data:
     """Loads a suite's data, with any calibration data."""
     calibration = None
     if config.calibration_data:  # first, since the other may be a download

@@ -30,6 +30,7 @@ from mpbench.data.sources import load_data
 from mpbench.errors import InputError
 from mpbench.models.small import MODELS
 from mpbench.models.weights import read_weights
+from mpbench.report.progress import ProgressDisplay
 
 pytestmark = pytest.mark.usefixtures("cli")  # for its empty folder
 
@@ -321,6 +322,18 @@ def test_no_setting_of_the_process_is_left_changed(model, data, error, monkeypat
         else:
             assert set(run([model, "helpers:Residual"], splits, **keys).status) == {"ok"}
         assert settings_of_the_process() == before
+
+
+def test_an_interrupted_call_goes_on_from_its_finished_cells(model, data, monkeypatch, capsys):
+    def interrupt(*_, reused):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ProgressDisplay, "cell_ended", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            run(model, data)
+    run(model, data, progress=True)
+    assert "1 cells computed, 1 reused" in capsys.readouterr().err
 
 
 def test_the_callers_modes_change_no_figure(model, data):
