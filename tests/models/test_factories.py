@@ -62,7 +62,7 @@ class Late(Net):
 
 class Named(Net):
     def forward(self, x):
-        return {"logits": super().forward(x)}
+        return {"scores": super().forward(x)}
 """
 SETTINGS = {
     "FACTOR": "2.0",
@@ -186,4 +186,4 @@ def test_a_checkpoint_shows_its_channels(write):
 
 def test_a_model_that_returns_a_dict_gets_one_line(write, cli):
     printed = cli("run", "--models=users_net:Named", "--grid=fp16", "--device=cpu", status=2)
-    assert "returns a dict with the keys ['logits']" in " ".join(printed.err.split())
+    assert "returns a dict with the keys ['scores']" in " ".join(printed.err.split())
