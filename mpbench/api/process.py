@@ -18,6 +18,7 @@ def isolated_settings() -> Iterator[None]:
     """
     with ExitStack() as restore:
         restore.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "IProgress not found")  # tqdm's, as timm is imported
         restore.callback(_set_environment, dict(os.environ))
         restore.callback(_set_path, list(sys.path))
         restore.callback(random.setstate, random.getstate())
