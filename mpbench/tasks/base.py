@@ -233,8 +233,13 @@ class Task(ABC):
         return {}
 
     def divergence(self, outputs: Tensor, reference: Tensor) -> float:
-        """Measures how far outputs are from float32's. By default it is the mean squared gap."""
-        return float((outputs.double() - reference.double()).square().mean())
+        """Measures how far outputs are from float32's. By default it is the mean squared gap.
+
+        The result must be finite, so an output that is not counts as ten times the largest one.
+        """
+        lost = 10 * float(reference.double().nan_to_num(0, 0, 0).abs().max()) or 1
+        gaps = (outputs.double() - reference.double()).nan_to_num(lost, lost, lost)
+        return float(gaps.square().mean())
 
     def check_trained(  # noqa: B027
         self, model: ModelUnderTest, data: Data, outputs: Iterable[tuple[Tensor, Tensor]]

@@ -76,6 +76,15 @@ def test_a_task_trains_in_each_format_and_its_weights_load(run, results):
     assert results()[1]["mae"] == results("trained")[1]["mae"]
 
 
+def test_a_task_is_explained_and_searched_though_its_outputs_overflow(study, cli, results):
+    flags = ["--plugins=brightness_task", "--task=brightness", "--opt=adam", "--batch-size=16"]
+    assert "Remedy:" in study("explain", "mlp", *flags, "--grid=e2m1/fp32").out
+    study("search", "mlp", *flags, "--grid=e2m1/fp32,int8", "--max-drop=0.01", "--out=found")
+    cli("run", "found/best.yaml", "--out=found")
+    baseline, best = (float(row["mae"]) for row in results("found"))
+    assert best < baseline + 0.02
+
+
 def test_an_edited_plugin_is_another_record(cli, small_data):
     command = [sys.executable, "-m", "mpbench", "run", "--models=mlp", "--data", small_data]
     for text in ("# one", "# another"):
