@@ -114,8 +114,8 @@ def _listed_splits(folders: MaskFolders, lists: Path) -> dict[Role, MaskFolders]
     """Finds splits that files such as `val.txt` name, in the folder `lists` or its `splits`."""
     return {
         role: replace(folders, listing=listing)
-        for listing in sorted([*lists.glob("*.txt"), *lists.glob("splits/*.txt")])
-        if (role := role_of(listing.stem))
+        for listing in sorted([*lists.glob("*"), *lists.glob("splits/*")])
+        if listing.suffix.lower() == ".txt" and (role := role_of(listing.stem))
     }
 
 

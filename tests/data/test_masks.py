@@ -99,9 +99,9 @@ def test_pascal_voc_has_its_own_classes_and_lists(tmp_path, place):
 def test_lists_beside_the_folders_keep_training_images_from_being_scored(tmp_path):
     write_scenes(tmp_path, "images/{name}.png", "masks/{name}.png")
     assert len(load_mask_data(str(tmp_path)).test) == 7
-    (tmp_path / "val.txt").write_text("v00\nv01.png\nimages/v02.png\n")
+    (tmp_path / "Val.TXT").write_text("v00\nv01.png\nimages/v02.png\n")
     assert masks_of(load_mask_data(str(tmp_path)).test) == expected_masks()
-    (tmp_path / "val.txt").write_text("v07\n")
+    (tmp_path / "Val.TXT").write_text("v07\n")
     with pytest.raises(InputError, match="names 'v07'"):
         load_mask_data(str(tmp_path))
 
