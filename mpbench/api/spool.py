@@ -182,7 +182,8 @@ class Spool:
                 shape = first_shape  # one tuple for all
             elif self._same_shape:
                 raise InputError(
-                    f"it has inputs of the shapes {first_shape} and {shape}; resize them to one"
+                    f"it has inputs of the shapes {first_shape} and {shape}; resize them to one, "
+                    "or give task= if its targets are masks or boxes"
                 )
         target = b"" if self._known_targets else pickle.dumps(sample.target)
         needed = self._size + sample.input.nbytes + len(target)

@@ -69,12 +69,14 @@ class StoredMetrics(Task):
     def compare(self, scores: Scores, baseline: Scores | None) -> Figures:
         """Gives each metric's interval, and its paired test against the baseline."""
         bootstraps = self._bootstraps(scores)
+        samples = len(scores[NONFINITE.name])
         if baseline is None or baseline is scores:
-            return bootstrap_figures(bootstraps, None)
+            return bootstrap_figures(bootstraps, None, samples)
         references = self._bootstraps(baseline)
-        figures = bootstrap_figures(bootstraps, references)
+        figures = bootstrap_figures(bootstraps, references, samples)
         for name, p_column in zip(bootstraps, self.trailing_columns[2::3], strict=True):
-            if figures[f"{name}_low"] is None and np.isfinite(references[name].values).any():
+            is_lost = np.isnan(bootstraps[name].values).all()
+            if is_lost and np.isfinite(references[name].values).any():
                 figures[p_column] = 0.0  # to lose a figure altogether is no luck of the sample
         return figures
 

@@ -60,7 +60,7 @@ def bootstrap_columns(metrics: tuple[str, ...]) -> tuple[str, ...]:
 def bootstrap_figures(
     bootstraps: Mapping[str, Bootstrap],
     baselines: Mapping[str, Bootstrap] | None,
-    samples: int = RESAMPLES,
+    samples: int,
 ) -> dict[str, float | None]:
     """Fills `bootstrap_columns`. With no baselines, the paired tests are None.
 

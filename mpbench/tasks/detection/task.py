@@ -111,9 +111,8 @@ class Detection(Task):
 
     def compare(self, scores: Scores, baseline: Scores | None) -> Figures:
         """Gives each metric's interval and its paired test, by a bootstrap over images."""
-        if baseline is None or baseline is scores:
-            return bootstrap_figures(_bootstraps(scores), None)
-        return bootstrap_figures(_bootstraps(scores), _bootstraps(baseline))
+        baselines = None if baseline is None or baseline is scores else _bootstraps(baseline)
+        return bootstrap_figures(_bootstraps(scores), baselines, len(scores["nonfinite"]))
 
     def divergence(self, outputs: Tensor, reference: Tensor) -> float:
         """Measures how unlike float32's the detections are, whatever their order."""
