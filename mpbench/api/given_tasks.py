@@ -1,7 +1,6 @@
 """Makes a task of `metric=` and `loss=`."""
 
 import copy
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -19,7 +18,14 @@ from mpbench.suite.keys import OWN_METRICS_PREFIX
 from mpbench.suite.plan import Run
 from mpbench.suite.records import key_of
 from mpbench.tasks.base import Metric, Task
-from mpbench.tasks.own_metrics import NONFINITE, Function, OwnMetrics
+from mpbench.tasks.own_metrics import NONFINITE, OwnMetrics
+from mpbench.tasks.pairing import (
+    Function,
+    Paired,
+    differ_by_unit_axes,
+    notices_order,
+    refusing_broadcasts,
+)
 
 _TAKEN_NAMES = frozenset(
     {
@@ -74,10 +80,10 @@ def task_of_functions(
         if higher_is_better is None:
             higher_is_better = _is_higher_better(name, given, targets)
         # Only the first metric's direction is ever read.
-        functions[Metric(name, name, higher_is_better=higher_is_better)] = function
+        functions[Metric(name, name, higher_is_better=higher_is_better)] = Paired(function)
     if not functions:
         raise InputError("metric is empty")
-    task = OwnMetrics(functions, None if loss is None else _usable("loss", loss), base)
+    task = OwnMetrics(functions, None if loss is None else Paired(_usable("loss", loss)), base)
     name = OWN_METRICS_PREFIX + key_of({"metrics": task.describe()})[:8]
     return GivenTask(name, task, contents_of(task))
 
@@ -104,7 +110,8 @@ def try_functions(run: Run, task: Task) -> None:
 
 def _try_loss(task: Task, outputs: Tensor, targets: Tensor) -> None:
     try:
-        task.loss(outputs.clone().requires_grad_().clone(), targets).mean().backward()
+        with refusing_broadcasts(len(outputs)):
+            task.loss(outputs.clone().requires_grad_().clone(), targets).mean().backward()
     except Exception as error:  # the user's code may raise anything
         raise InputError(
             f"the loss failed on outputs of {tuple(outputs.shape)} and targets of "
@@ -156,9 +163,10 @@ def _is_higher_better(name: str, function: object, targets: Tensor) -> bool:
         return stated
     call = _usable(name, function)
     for right, wrong in _right_and_wrong(targets):
+        if differ_by_unit_axes(right, targets) and not notices_order(call, right, targets):
+            continue  # it broadcasts outputs of this shape
         try:
-            with torch.no_grad(), warnings.catch_warnings():
-                warnings.simplefilter("ignore")
+            with torch.no_grad(), refusing_broadcasts(len(targets)):
                 for_right, for_wrong = (
                     float(torch.as_tensor(call(outputs.clone(), targets.clone())).double().mean())
                     for outputs in (right, wrong)
@@ -180,3 +188,4 @@ def _right_and_wrong(targets: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     mirrored = values.max() + values.min() - values if values.max() > values.min() else values + 1
     yield values, mirrored
     yield values[:, None], mirrored[:, None]
+    yield values.squeeze(), mirrored.squeeze()

@@ -11,8 +11,7 @@ nor torch.
 from __future__ import annotations
 
 import math
-import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -23,6 +22,7 @@ from numpy.typing import NDArray
 from mpbench.errors import InputError, first_line
 from mpbench.files import Json
 from mpbench.tasks.base import Figures, Metric, Scores, Shown, Task
+from mpbench.tasks.pairing import Function, refusing_broadcasts
 from mpbench.tasks.statistics import Bootstrap, bootstrap_columns, bootstrap_figures
 
 if TYPE_CHECKING:
@@ -32,8 +32,6 @@ if TYPE_CHECKING:
     from mpbench.data.given_targets import Examples
     from mpbench.models.settings import ModelRequest
     from mpbench.models.under_test import ModelUnderTest
-
-Function = Callable[["Tensor", "Tensor"], Any]  # of a batch's outputs and targets
 
 NONFINITE = Metric("nonfinite", "inf/NaN", ".1f", Shown.IF_NOT_ZERO)
 METRICS_KEY = "own metrics"  # under which a record's identity describes them, among its plugins
@@ -217,8 +215,7 @@ class OwnMetrics(StoredMetrics):
 
         shapes = f"outputs of {tuple(outputs.shape)} and targets of {tuple(targets.shape)}"
         try:
-            with torch.no_grad(), warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # or a warning would come for each redraw
+            with torch.no_grad(), refusing_broadcasts(len(outputs)):
                 value = self.functions[metric](outputs.clone(), targets.clone())
             values = torch.as_tensor(value, dtype=torch.float64).detach().cpu().numpy()
         except Exception as error:  # the user's code may raise anything

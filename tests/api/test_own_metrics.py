@@ -6,7 +6,7 @@ import pytest
 import torch
 import torchmetrics
 from torch import nn
-from torch.nn.functional import cross_entropy, l1_loss, mse_loss
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, l1_loss, mse_loss
 from user_objects import SPEC, classified_by, measured_by, small_cnn
 
 import mpbench
@@ -142,7 +142,10 @@ def test_a_classifier_keeps_its_metrics_under_another_loss():
         ({"metric": nn.L1Loss}, "give an instance"),
         ({"metric": {"model": error}}, "the name of another column"),
         ({"metric": lambda outputs, targets: outputs.std()}, "give higher_is_better"),
-        ({"metric": lambda outputs, targets: outputs[:, 0] - targets}, r"gives the shape \(7, 7\)"),
+        (
+            {"metric": lambda outputs, targets: error(outputs[:, 0], targets)},
+            r"gives the shape \(7, 7\)",
+        ),
         ({"metric": lambda outputs: 0, "higher_is_better": True}, "failed on outputs of"),
         ({"metric": error, "mode": "train"}, "give loss="),
         ({"metric": error, "loss": lambda *_: torch.ones(()), "mode": "train"}, "the loss failed"),
@@ -152,3 +155,46 @@ def test_a_faulty_function_is_refused_before_any_work(model, data, keys, message
     with pytest.raises(InputError, match=message):
         run(model, {"train": measured_by(model), "test": data}, **keys)
     assert not (tmp_path / "mpbench-runs").exists()
+
+
+def test_targets_that_lack_an_axis_are_paired_however_the_metric_is_written(model, data):
+    images, column = data.tensors
+    metrics = {
+        "plain": l1_loss,
+        "by_hand": lambda outputs, targets: error(outputs, targets).mean(),
+        "in_numpy": lambda outputs, targets: np.abs(outputs.numpy() - targets.numpy()).mean(),
+        "squeezing": lambda outputs, targets: error(outputs.squeeze(), targets).mean(),
+        "indexing": lambda outputs, targets: l1_loss(outputs[:, 0], targets),
+        "widening": lambda outputs, targets: error(outputs, targets[:, None]).mean(),
+    }
+    others = {"bias": lambda outputs, targets: (outputs - targets).mean()}
+    row = run(model, (images, column[:, 0]), metric=metrics | others, grid="fp32").iloc[0]
+    errors = model(images).detach() - column
+    assert list(row[list(metrics)]) == pytest.approx([errors.abs().mean().item()] * 6, rel=1e-4)
+    assert row.bias == pytest.approx(errors.mean().item(), abs=1e-6)
+
+    flat = nn.Sequential(model, nn.Flatten(0))
+    assert run(flat, data, metric=l1_loss, grid="fp32").l1_loss[0] == pytest.approx(row.plain)
+
+
+@pytest.mark.parametrize("loss", [mse_loss, binary_cross_entropy_with_logits])
+def test_targets_that_lack_an_axis_train_as_those_that_have_it(model, data, loss):
+    images, column = data.tensors
+    column = (column > column.median()).float()
+    keys = {"loss": loss, "mode": "train", "epochs": 2, "batch_size": 13, "grid": "fp32"}
+    flat, shaped = (
+        run(model, {"train": (images, targets), "test": (images, targets)}, **keys).loss[0]
+        for targets in (column[:, 0], column)
+    )
+    assert flat == shaped
+
+
+def test_a_broadcast_that_no_reshaping_mends_is_refused(model, data):
+    def squeezing(outputs, targets):
+        return l1_loss(outputs.squeeze(), targets)
+
+    with pytest.raises(InputError, match=r"metric squeezing failed.*Using a target size"):
+        run(model, data, metric=squeezing, higher_is_better=False)
+    splits = {"train": measured_by(model), "test": data}
+    with pytest.raises(InputError, match=r"loss failed.*Using a target size"):
+        run(model, splits, metric=error, loss=squeezing, mode="train")
