@@ -28,6 +28,15 @@ class Examples:
         annotations[:] = [annotate(self.targets, index) for index in range(len(self.images))]
         return Split(self.images, np.zeros(len(self.images), np.int64), annotations=annotations)
 
+    def check_targets_are_finite(self, sample_name: str) -> None:
+        """Raises InputError for the first target with NaN or infinity, and names its sample."""
+        for index in range(len(self.images)):
+            what = f"the target of {sample_name} {index}"
+            target = tensor_of(self.targets[index], what)
+            if not target.isfinite().all():
+                value = "NaN" if target.isnan().any() else "infinity"
+                raise InputError(f"{what} holds {value}; leave that sample out, or fill it in")
+
 
 @dataclass(frozen=True, eq=False)
 class GivenTarget(Annotation):

@@ -131,9 +131,13 @@ class OwnMetrics(StoredMetrics):
     def data_of_targets(
         self, name: str, test: Examples, train: Examples | None = None, classes: Sequence[str] = ()
     ) -> Data:
-        """Reads targets as the base task does, or takes them as they are."""
-        read = self._base.data_of_targets if self._base else super().data_of_targets
-        return read(name, test, train, classes)
+        """Reads targets as the base task does, or takes them as they are if they are finite."""
+        if self._base:
+            return self._base.data_of_targets(name, test, train, classes)
+        test.check_targets_are_finite("sample")
+        if train:
+            train.check_targets_are_finite("training sample")
+        return super().data_of_targets(name, test, train, classes)
 
     def fit(self, request: ModelRequest, data: Data) -> ModelUnderTest:
         """Fits a model as the base task does, or gives it an output for each value of a target."""

@@ -198,3 +198,11 @@ def test_a_broadcast_that_no_reshaping_mends_is_refused(model, data):
     splits = {"train": measured_by(model), "test": data}
     with pytest.raises(InputError, match=r"loss failed.*Using a target size"):
         run(model, splits, metric=error, loss=squeezing, mode="train")
+
+
+@pytest.mark.parametrize(("split", "name"), [("test", "sample"), ("train", "training sample")])
+def test_a_target_that_is_nan_is_refused_by_its_sample(model, data, split, name):
+    splits = {"train": measured_by(model), "test": data}
+    splits[split].tensors[1][17] = torch.nan
+    with pytest.raises(InputError, match=f"the target of {name} 17 holds NaN"):
+        run(model, splits, loss=mse_loss, mode="train")
