@@ -50,10 +50,11 @@ class Contents:
     reached: frozenset[int]
 
 
-def contents_of(root: object) -> Contents:
+def contents_of(root: object, with_constructors: bool = True) -> Contents:
     """Reads an object: its attributes, its code, and the closures and globals of that code.
 
-    Installed libraries count by their names and versions.
+    Installed libraries count by their names and versions. Without constructors, it reads only what
+    an object can still reach once it is built.
     """
     digest = hashlib.sha256()
     unreadable = None
@@ -63,6 +64,8 @@ def contents_of(root: object) -> Contents:
         if not pending:
             break
         value = pending.pop()
+        if not with_constructors and type(value) is FunctionType and value.__name__ == "__init__":
+            continue
         if type(value) in _PLAIN_TYPES:
             digest.update(f"{value!r};".encode(errors="backslashreplace"))
         elif id(value) in visited:

@@ -61,14 +61,16 @@ class GivenModule(FactoryModel):
             network = copy_of(module).cpu().float().eval()
         except Exception as error:  # the user's attributes may raise anything
             raise InputError(f"{name} cannot be copied ({first_line(error)})") from error
-        contents = contents_of(network)
+        # A copy's constructors never run, so they may name the layers that they were built from.
+        reached = contents_of(network, with_constructors=False).reached
         originals = chain(module.modules(), module.parameters(), module.buffers())
-        if any(id(original) in contents.reached for original in originals):
+        if any(id(original) in reached for original in originals):
             raise InputError(
-                f"a hook or a function of {name} refers to the model itself, so a copy would run "
-                "the original's layers; remove the hook, or make the function a method"
+                f"a hook or a method of {name} refers to the model itself, or to a part of it, by "
+                "a global or a closure, so a copy would run the original's layers; reach them "
+                "through self, or remove the hook"
             )
-        return cls(name, network, contents)
+        return cls(name, network, contents_of(network))
 
     @classmethod
     def unwrapped(cls, module: nn.Module) -> nn.Module:

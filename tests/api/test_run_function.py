@@ -391,3 +391,21 @@ def test_bad_input_is_refused_in_keywords_before_any_work(model, keys, message):
 def test_a_model_is_not_taken_for_a_suite(model):
     with pytest.raises(InputError, match="models=model"):
         mpbench.run(model)
+
+
+def test_a_constructor_may_take_a_layer_from_outside_and_a_forward_may_not(model, data):
+    class Wrapper(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = model
+
+        def forward(self, images):
+            return self.body(images)
+
+    class Bypassing(Wrapper):
+        def forward(self, images):
+            return model(images)
+
+    assert run(Wrapper(), data)[FIGURES].equals(run(model, data)[FIGURES])
+    with pytest.raises(InputError, match="by a global or a closure"):
+        run(Bypassing(), data)
