@@ -68,8 +68,11 @@ class _Preparation:
             self._stand_in(given_task)
         data = self._data(splits)
         # mpbench can have misread nothing here, so a model that only guesses is merely noted.
+        # A detector may still number its labels or lay out its boxes otherwise than the targets do.
+        is_detection = self._request.config.task == "detection"
         has_only_modules = all(isinstance(model, GivenModule) for model in models)
-        if splits and has_only_modules and "allow_chance" not in self.config.model_fields_set:
+        is_stated = "allow_chance" in self.config.model_fields_set
+        if splits and has_only_modules and not is_detection and not is_stated:
             self._set(allow_chance=True)
         run = Run.check(
             self.config,

@@ -215,6 +215,23 @@ def test_a_model_whose_boxes_are_not_in_pixels_gets_no_figure(command, coco):
     assert "finds 0 of 40 objects" in command(line, status=1)
 
 
+@pytest.mark.parametrize(
+    ("fewest", "box", "label", "message"),
+    [(5, [1.0, 1, 7, 7], 0, "mislabels"), (10, [0.1, 0.1, 0.9, 0.9], 1, "finds 0 of 10")],
+)
+def test_few_objects_stop_a_detector_that_fails_on_them_all(cli, fewest, box, label, message):
+    class Constant(torch.nn.Module):
+        def forward(self, images):
+            found = {"boxes": [box], "labels": [label], "scores": [0.9]}
+            return [{key: torch.tensor(value) for key, value in found.items()} for _ in images]
+
+    target = {"boxes": torch.tensor([[1.0, 1, 7, 7]]), "labels": torch.tensor([1])}
+    data = [(torch.rand(3, 8, 8), target) for _ in range(fewest)]
+    keys = {"task": "detection", "grid": "fp32", "progress": False}
+    assert message in mpbench.run(models=Constant(), data=data, **keys).error[0]
+    assert mpbench.run(models=Constant(), data=data[1:], **keys)["map"][0] == 0
+
+
 def test_a_changed_box_is_not_answered_from_an_older_record(command, coco):
     command(f"run {SQUARES} --grid e5m10")
     before = results()["map"][0]

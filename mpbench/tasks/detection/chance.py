@@ -13,6 +13,9 @@ from mpbench.errors import InputError
 from mpbench.transforms.detections import BOX, CONFIDENCE, LABEL, real_rows
 
 _FEWEST_OBJECTS = 20
+# Fewer objects tell, if the model fails on every one of them.
+_FEWEST_ALL_MISSED = 10
+_FEWEST_ALL_MISNAMED = 5
 _ENOUGH_IMAGES = 32
 _LEAST_OVERLAP = 0.5
 _LEAST_LOCATED = 0.05  # of the objects
@@ -61,13 +64,15 @@ def check_finds_objects(label: str, outputs: Iterable[tuple[Tensor, Tensor]]) ->
             return
         if tally.images >= _ENOUGH_IMAGES and tally.objects >= _FEWEST_OBJECTS:
             break
-    if tally.objects >= _FEWEST_OBJECTS and tally.located < _LEAST_LOCATED * tally.objects:
+    objects_needed = _FEWEST_OBJECTS if tally.located else _FEWEST_ALL_MISSED
+    if tally.objects >= objects_needed and tally.located < _LEAST_LOCATED * tally.objects:
         raise InputError(
             f"in float32, {label} finds {tally.located} of {tally.objects} objects; a detector "
             "takes images from 0 to 1 (or see --mean and --std), and gives boxes as left, top, "
             "right and bottom in their pixels. --allow-chance runs it anyway"
         )
-    if tally.located >= _FEWEST_OBJECTS and tally.share_named < _LEAST_NAMED:
+    located_needed = _FEWEST_OBJECTS if tally.share_named else _FEWEST_ALL_MISNAMED
+    if tally.located >= located_needed and tally.share_named < _LEAST_NAMED:
         raise InputError(
             f"in float32, {label} finds objects but mislabels most classes, so its labels seem not "
             "to be the categories' ids; give --class-map, with the class of each label. "
