@@ -48,6 +48,8 @@ def _failing_on_exit(command: Callable[..., None]) -> Callable[..., None]:
         try:
             command(**options)
         except SystemExit as error:
+            if isinstance(error.__context__, BrokenPipeError):  # rich exits so, as under `| head`
+                raise typer.Exit(1) from None
             raise InputError(first_line(error)) from None
 
     return guarded

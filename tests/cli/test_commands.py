@@ -2,6 +2,7 @@
 
 import ast
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -132,3 +133,12 @@ def test_folders_import_in_one_direction():
         modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
         used = {name.split(".")[1] for name in modules if name.startswith("mpbench.")}
         assert used <= set(order[: order.index(path.relative_to(package).parts[0]) + 1]), path
+
+
+def test_a_closed_pipe_ends_a_command_quietly():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "mpbench", "report", RELEASED_RUN]
+    with open(writer, "wb") as pipe:
+        ended = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, check=False)
+    assert (ended.returncode, ended.stderr) == (1, b"")
