@@ -178,6 +178,7 @@ class Data:
     mapped: bool = False  # a class map has put the classes in the order of the model's outputs
     numbered: bool = False  # the classes' names are the numbers of the model's outputs
     synthetic: bool = False  # random, so that only throughput means anything
+    in_npz: bool = False  # its arrays are from an .npz file, and not from IDX or CIFAR files
     calibration: CalibrationData | None = None  # if given, no split is calibrated on
     unlabelled: bool = False  # `test` only shows what the images are like, and cannot be scored
     # Of data with masks or boxes: the class of each of the model's outputs, from a class map.

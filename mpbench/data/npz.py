@@ -56,7 +56,7 @@ def read_npz(path: Path) -> Data:
     if len({split.images.shape[1:] for split in splits}) > 1:
         raise InputError(f"{path} has images of different shapes to train and to evaluate on")
     train = splits[1] if len(splits) > 1 else None
-    return Data(path.stem, tuple(map(str, classes)), splits[0], train)
+    return Data(path.stem, tuple(map(str, classes)), splits[0], train, in_npz=True)
 
 
 def read_calibration_npz(path: Path) -> Split:

@@ -8,6 +8,7 @@ from mpbench.data.inputs import Preprocessing, per_channel, profile_of
 from mpbench.errors import InputError
 from mpbench.models.base import Model
 from mpbench.models.factories import FactoryModel
+from mpbench.models.objects import GivenModule
 from mpbench.models.recorded import Recorded
 from mpbench.models.settings import ModelSettings
 from mpbench.models.small import OwnModel
@@ -23,6 +24,25 @@ def for_data(model: Model, data: Data) -> Preprocessing:
     profile = profile_of(data)
     preprocessing = profile.preprocessing or model.preprocessing
     return preprocessing.with_channels(3 if model.needs_colour else profile.channels)
+
+
+def for_request(model: Model, data: Data, settings: ModelSettings) -> Preprocessing:
+    """Gives the data's own preprocessing under the user's flags.
+
+    Weights that come with the user's model get one mean and deviation, however images are stored.
+    Only a factory on IDX and CIFAR files keeps the measured ones, as its stored results have them.
+    """
+    preprocessing = for_data(model, data)
+    has_weights = (
+        isinstance(model, FactoryModel) and settings.pretrained and not settings.checkpoint
+    )
+    is_idx_or_cifar = not (data.test.in_files or data.in_npz)
+    keeps_measured = is_idx_or_cifar and not isinstance(model, GivenModule)
+    if has_weights and not keeps_measured and not data.test.is_ready:
+        usual = model.preprocessing if model.needs_colour else Preprocessing()
+        usual = usual.with_channels(preprocessing.input_size[0])
+        preprocessing = replace(preprocessing, mean=usual.mean, std=usual.std)
+    return with_flags(preprocessing, settings)
 
 
 def for_checkpoint(

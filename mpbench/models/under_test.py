@@ -18,7 +18,7 @@ from mpbench.models.base import Model
 from mpbench.models.behaviour import behaviour_digest, seeded
 from mpbench.models.factories import FactoryModel
 from mpbench.models.outputs import main_output
-from mpbench.models.preprocessing import for_data, with_flags
+from mpbench.models.preprocessing import for_request, with_flags
 from mpbench.models.settings import ModelRequest, ModelSettings
 from mpbench.models.states import State, misfit, weights_digest, with_names_of
 from mpbench.models.weights import digest_of, read_weights
@@ -190,7 +190,7 @@ def with_plain_outputs(request: ModelRequest, data: Data, output_count: int) -> 
         InputError: The checkpoint does not fit, or there are no weights and nothing to train on.
     """
     label, architecture, settings = request.label, request.architecture, request.settings
-    preprocessing = with_flags(for_data(architecture, data), settings)
+    preprocessing = for_request(architecture, data, settings)
     model = ModelUnderTest(label, architecture, settings, "fresh", preprocessing, output_count)
     if settings.checkpoint:
         weights = read_weights(Path(settings.checkpoint).expanduser(), settings.use_ema)

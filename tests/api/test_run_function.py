@@ -17,6 +17,7 @@ import pytest
 import torch
 from detectors import Squares, scene, write_scenes
 from helpers import Residual
+from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 from torchmetrics.classification import MulticlassJaccardIndex
@@ -224,6 +225,31 @@ def test_a_detector_on_a_loader_gives_the_commands_figures(cli):
     frame = run(Squares(), loader, task="detection")
     assert frame["map"][0] > 20
     pandas.testing.assert_frame_equal(frame[["map", "map50"]], expected[["map", "map50"]])
+
+
+def test_given_weights_get_the_same_inputs_from_folders_and_from_arrays(model):
+    images = np.random.default_rng(0).integers(100, size=(24, 6, 6, 3), dtype=np.uint8)
+    labels = np.arange(24) // 6
+    np.savez("arrays.npz", x_test=images, y_test=labels)
+    for number, (image, label) in enumerate(zip(images, labels, strict=True)):
+        Path(f"folders/{label}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(f"folders/{label}/{number:02}.png")
+
+    columns = ["status", "mean", "std", *FIGURES]
+    expected = run(model, "folders", allow_chance=True)[columns]
+    assert set(expected["mean"]) == {"0.485,0.456,0.406"}
+    assert run(model, "arrays.npz", allow_chance=True)[columns].equals(expected)
+    built = run(lambda: model, "arrays.npz", pretrained=True, allow_chance=True)
+    assert built[columns].equals(expected)
+
+
+def test_on_idx_files_only_a_factory_gets_their_measured_mean(small_data):
+    module = nn.Sequential(nn.Flatten(), nn.Linear(784, 10))
+    keys = {"grid": "fp32", "limit": 10, "allow_chance": True}
+    assert run(module, small_data, **keys)["mean"][0] == "0.449"
+    built = run(lambda in_chans: module, small_data, pretrained=True, **keys)
+    measured = load_data(str(small_data)).train.images.mean() / 255
+    assert float(built["mean"][0]) == pytest.approx(measured, abs=0.01)
 
 
 def test_calibration_data_needs_no_targets(model, data):

@@ -16,7 +16,7 @@ from mpbench.models.factories import FactoryModel
 from mpbench.models.preprocessing import (
     check_size_is_known,
     for_checkpoint,
-    for_data,
+    for_request,
     of_architecture,
     with_flags,
 )
@@ -45,7 +45,7 @@ def fit_classifier(request: ModelRequest, data: Data) -> Classifier:
     """
     label, architecture, settings = request.label, request.architecture, request.settings
     head = fresh_head(data, settings)
-    preprocessing = with_flags(for_data(architecture, data), settings)
+    preprocessing = for_request(architecture, data, settings)
     fresh = Classifier(
         label,
         architecture,
