@@ -37,6 +37,8 @@ class InputColumns:
         return cls(size, preprocessing["crop_pct"], mean, std, preprocessing.get("crop_mode"))
 
     def __str__(self) -> str:
+        if self.input_size.count("x") != 2:  # no image, so it came ready for the model
+            return f"inputs of shape {self.input_size}, as given"
         images = f"{self.input_size} images, crop {self.crop_pct:.4g}"
         if self.crop_mode == "stored":
             images = "whole images at their stored size"

@@ -206,3 +206,8 @@ def test_a_target_that_is_nan_is_refused_by_its_sample(model, data, split, name)
     splits[split].tensors[1][17] = torch.nan
     with pytest.raises(InputError, match=f"the target of {name} 17 holds NaN"):
         run(model, splits, loss=mse_loss, mode="train")
+
+
+def test_inputs_that_are_no_images_are_called_inputs(capsys):
+    run(nn.Linear(4, 1), (torch.randn(9, 4), torch.randn(9)), metric=l1_loss, progress=True)
+    assert "Linear: inputs of shape 4, as given." in " ".join(capsys.readouterr().out.split())
