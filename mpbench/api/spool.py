@@ -19,7 +19,7 @@ from torch import Tensor
 from mpbench.api.items import Sample, sample_of
 from mpbench.api.sources import Indexed, Streamed, spread_over
 from mpbench.data.dataset import ReadyInput
-from mpbench.data.given_targets import Examples
+from mpbench.data.given_targets import IF_BATCHES, Examples
 from mpbench.errors import InputError, first_line
 from mpbench.files import cache_dir
 from mpbench.training.loop import Advance
@@ -181,10 +181,10 @@ class Spool:
             if shape == first_shape:
                 shape = first_shape  # one tuple for all
             elif self._same_shape:
-                raise InputError(
-                    f"it has inputs of the shapes {first_shape} and {shape}; resize them to one, "
-                    "or give task= if its targets are masks or boxes"
-                )
+                remedy = "resize them to one, or give task= if its targets are masks or boxes"
+                if shape[1:] == first_shape[1:]:  # as a last, smaller batch does
+                    remedy = f"{IF_BATCHES}; otherwise {remedy}"
+                raise InputError(f"it has inputs of the shapes {first_shape} and {shape}; {remedy}")
         target = b"" if self._known_targets else pickle.dumps(sample.target)
         needed = self._size + sample.input.nbytes + len(target)
         is_spooled = self._keeps_all or needed <= min(MOST_SPARE_BYTES, self._room // 2)

@@ -14,6 +14,8 @@ from torch import Tensor
 from mpbench.data.dataset import Annotation, Split
 from mpbench.errors import InputError
 
+IF_BATCHES = "if its items are batches, give the DataLoader itself, or single samples"
+
 
 @dataclass(frozen=True)
 class Examples:

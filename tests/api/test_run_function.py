@@ -401,6 +401,11 @@ REFUSED = [
     ({"data": (IMAGES, LABELS.float())}, "not a class number.*metric="),
     ({"data": (IMAGES[:, :1], LABELS)}, r"cannot take inputs of shape \(1, 6, 6\)"),
     ({"data": [(IMAGES[0], 0), (IMAGES[0, :, 1:], 1)]}, "resize them to one"),
+    (
+        {"data": list(DataLoader(TensorDataset(IMAGES, LABELS), 2))},
+        "2 labels; if its items are batches",
+    ),
+    ({"data": list(DataLoader(TensorDataset(IMAGES, LABELS), 3))}, "give the DataLoader itself"),
     ({"data": Items([(1, 2)], lambda *_: 1 / 0)}, "cannot read the data.*division by zero"),
     ({"calibration_data": torch.zeros(4, 3, 5, 5), "grid": "int8"}, r"shape \(3, 5, 5\)"),
 ]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mpbench.data.dataset import Data, Split
-from mpbench.data.given_targets import Examples, tensor_of
+from mpbench.data.given_targets import IF_BATCHES, Examples, tensor_of
 from mpbench.data.labels import MAX_CLASSES
 from mpbench.errors import InputError
 
@@ -28,8 +28,22 @@ def labelled_data(
 
 
 def _labelled(examples: Examples) -> Split:
+    _check_not_batches(examples)
     labels = [_label(examples.targets[index], index) for index in range(len(examples.images))]
     return Split(examples.images, np.array(labels, np.int64))
+
+
+def _check_not_batches(examples: Examples) -> None:
+    """Refuses items that have a row of labels, one for each entry of the input's first axis."""
+    target = examples.targets[0]
+    if not (isinstance(target, np.ndarray) and target.ndim == 1 and target.dtype.kind in "iu"):
+        return
+    shape = tuple(examples.images[0].load().shape)
+    if len(shape) > 1 and len(target) == shape[0] > 1:
+        raise InputError(
+            f"the data's first item has an input of shape {shape} and {len(target)} labels; "
+            f"{IF_BATCHES}"
+        )
 
 
 def _label(target: object, index: int) -> int:
