@@ -63,6 +63,8 @@ def _read_names(path: Path) -> Names:
     if not path.is_file():
         raise InputError(f"there is no class map {str(path)!r}")
     text = read_text(path)
+    if not text.strip():
+        raise InputError(f"{path} is empty, and should name the classes")
     try:
         names = _names_in_json(text) if path.suffix.lower() == ".json" else _names_in_lines(text)
     except (ValueError, RecursionError) as error:

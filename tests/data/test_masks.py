@@ -170,6 +170,7 @@ DAMAGE = {
     "v01.png has no mask": lambda folder: (folder / "masks/val/v01.png").unlink(),
     "could be v01.png's mask": lambda folder: save(scene("")[1], folder / "masks/val/v01.bmp"),
     "has the class 2": lambda folder: (folder / "classes.txt").write_text("dark\nred"),
+    "classes.txt is empty": lambda folder: (folder / "classes.txt").write_text("\n"),
     "no folder of masks": lambda folder: shutil.rmtree(folder / "masks/val"),
     "no image files of masks": lambda folder: shutil.rmtree(folder / "masks"),
     "cannot read": lambda folder: (folder / "masks/train/t00.png").write_bytes(b"\x89PNG"),
