@@ -75,7 +75,8 @@ def _energy(section: Section) -> list[str]:
         sentences.append("Integers with no sum of their own are charged a 32-bit integer add.")
     if unpriced:
         sentences.append(
-            f"It is empty in {unpriced.cell.format}: {unpriced.no_price}; --energy takes yours."
+            f"It is empty in {unpriced.cell.format}: {unpriced.no_price}; "
+            "the energy option takes yours."
         )
     return [" ".join(sentences)]
 
