@@ -29,15 +29,20 @@ class Paired:
         self._function = function
         # By the shapes of a sample's output and target. None means that the trial did not tell.
         self._reshapes: dict[tuple[tuple[int, ...], ...], bool | None] = {}
+        self._checked_shapes: set[tuple[int, ...]] = set()
 
     def __call__(self, outputs: Tensor, targets: Tensor) -> Any:
         """Gives the function's result.
 
         Raises:
-            ValueError: It depends on the targets' shape, and neither shape is known to be right.
+            ValueError: It broadcasts, or may, in a way that cannot be mended.
         """
-        if outputs.shape == targets.shape or not differ_by_unit_axes(outputs, targets):
+        if not differ_by_unit_axes(outputs, targets):
             return self._function(outputs, targets)
+        if outputs.shape == targets.shape:
+            values = self._function(outputs, targets)
+            self._check_keeps_pairs(outputs)
+            return values
         reshaped = targets.reshape(outputs.shape)
         shapes = tuple(outputs.shape[1:]), tuple(targets.shape[1:])
         if shapes not in self._reshapes:
@@ -47,6 +52,19 @@ class Paired:
             if _differ(*figures):
                 raise ValueError("they may broadcast; give the targets the shape of the outputs")
         return self._function(outputs, reshaped if self._reshapes[shapes] else targets)
+
+    def _check_keeps_pairs(self, batch: Tensor) -> None:
+        """Refuses a function that makes equal shapes broadcast, by reshaping only one of them."""
+        shape = tuple(batch.shape[1:])
+        if shape in self._checked_shapes or math.prod(shape) > 1:
+            return
+        if not notices_order(self._function, batch, batch):
+            flat, column = batch.reshape(-1), batch.reshape(-1, 1)
+            if any(
+                notices_order(self._function, *pair) for pair in ((column, flat), (flat, column))
+            ):
+                raise ValueError("it reshapes only one of them, so they broadcast")
+        self._checked_shapes.add(shape)
 
     def _needs_reshaping(self, outputs: Tensor, targets: Tensor, reshaped: Tensor) -> bool | None:
         if notices_order(self._function, outputs, targets):

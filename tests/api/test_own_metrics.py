@@ -142,9 +142,10 @@ def test_a_classifier_keeps_its_metrics_under_another_loss():
         ({"metric": nn.L1Loss}, "give an instance"),
         ({"metric": {"model": error}}, "the name of another column"),
         ({"metric": lambda outputs, targets: outputs.std()}, "give higher_is_better"),
+        ({"metric": lambda outputs, targets: error(outputs[:, 0], targets)}, "so they broadcast"),
         (
-            {"metric": lambda outputs, targets: error(outputs[:, 0], targets)},
-            r"gives the shape \(7, 7\)",
+            {"metric": lambda *batch: error(*batch)[:2], "higher_is_better": False},
+            r"gives the shape \(2, 1\)",
         ),
         ({"metric": lambda outputs: 0, "higher_is_better": True}, "failed on outputs of"),
         ({"metric": error, "mode": "train"}, "give loss="),
@@ -195,6 +196,9 @@ def test_a_broadcast_that_no_reshaping_mends_is_refused(model, data):
 
     with pytest.raises(InputError, match=r"metric squeezing failed.*Using a target size"):
         run(model, data, metric=squeezing, higher_is_better=False)
+    flat = nn.Sequential(model, nn.Flatten(0)), (data.tensors[0], data.tensors[1][:, 0])
+    with pytest.raises(InputError, match="reshapes only one of them"):
+        run(*flat, metric=lambda outputs, targets: error(outputs, targets[:, None]).mean())
     splits = {"train": measured_by(model), "test": data}
     with pytest.raises(InputError, match=r"loss failed.*Using a target size"):
         run(model, splits, metric=error, loss=squeezing, mode="train")
