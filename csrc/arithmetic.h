@@ -3,6 +3,7 @@
 
 #include "exact_sum.h"
 #include "matrix_unit.h"
+#include "scales.h"
 #include "tables.h"
 
 namespace mpbench {

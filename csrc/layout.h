@@ -99,7 +99,8 @@ struct Contraction {
 };
 
 // target = source, or source with other, rounded once. Narrow has a float64 source. Scale and
-// Rescale divide by a float64 other, and Rescale then multiplies by it again.
+// Rescale divide by a float64 other, and Rescale then multiplies by it again. With zero points,
+// which lie as `other` does, the result plus its zero point is kept from 0 to `top_code`.
 enum class Operation { Round, Narrow, Add, Multiply, Divide, Scale, Rescale };
 
 template <class Real>
@@ -107,10 +108,39 @@ struct Rounding {
   const void* source;
   float* target;
   const void* other;
+  const float* zero_points;
   u64 seed;
   i64 keep_zero_sign;
   Axes axes;
   Grid<Real> grid;
+  Real top_code;
+};
+
+// The lowest and the highest finite value in each of a group's slices, or zero if that is further
+// out. Which members make up a slice is the kernel's choice.
+struct Extremes {
+  const float* source;
+  float* ends;  // [group, slice, 2]
+  i64 slices;
+  Axes axes, members;  // `axes` counts the groups
+};
+
+// Finds the scale of each block, and rounds the block under it. See csrc/scales.h.
+struct Scaling {
+  const float* source;
+  float* target;                // null for the scales alone
+  double* scales;               // in the order of `axes`, or null
+  float* zero_points;           // likewise
+  const double* tensor_scales;  // nvfp4's, which is the kOther of `axes`
+  u64 seed;
+  i64 keep_zero_sign;
+  i64 rescales;  // the target gets elements times their scale
+  i64 rounds_up;
+  Axes axes, members;  // across the blocks, and the one axis within a block
+  Grid<double> grid, scale_grid;
+  double steps;    // how many scales a block's range spans
+  double if_zero;  // takes the place of a scale of zero
+  double largest;  // element
 };
 
 }  // namespace mpbench

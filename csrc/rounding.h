@@ -289,15 +289,29 @@ struct Rounder {
   }
 };
 
+// The elements that an unsigned format's codes stand for, once its zero point is taken off.
+template <class V>
+struct CodeRange {
+  V zero_point;
+  Scalar<V> top_code;
+
+  MP_INLINE V limit(V element) const {
+    const V lowest = V{} - zero_point, largest = top_code - zero_point;
+    element = element < lowest ? lowest : element;
+    return element > largest ? largest : element;
+  }
+};
+
 // One element of a rounding pass; `index` is its place in the source tensor's logical order.
-template <class S, Operation operation, class V>
+template <class S, Operation operation, bool has_zero_point = false, class V>
 MP_INLINE V round_element(const Grid<Scalar<V>>& grid, V source, V other, u64 seed, Bits<V> index,
-                          bool keep_zero_sign) {
+                          bool keep_zero_sign, CodeRange<V> codes = CodeRange<V>()) {
   Bits<V> random{};
   if constexpr (S::mode == Mode::Stochastic) random = random_word(seed, index);
   const V x = operate<operation>(source, other);
   V rounded = Rounder<V, S, true>{grid}.round(x, random);
   rounded = keep_zero_sign ? add_sign(rounded, x) : rounded + V{};
+  if constexpr (has_zero_point) rounded = codes.limit(rounded);
   return canonical(operation == Operation::Rescale ? rounded * other : rounded);
 }
 

@@ -71,4 +71,39 @@ inline i64 offset_of(const Axes& axes, int tensor, i64 index) {
   return offset;
 }
 
+// Calls each(offsets, index, count) for the flat indices from `begin` to `end`, one stretch of the
+// last axis at a time. `offsets` has the place of `index`, the stretch's first, in each tensor.
+template <class Each>
+MP_INLINE void for_each_stretch(const Axes& axes, i64 begin, i64 end, Each each) {
+  const int last = axes.rank - 1;
+  i64 index[kMaxRank], offsets[4] = {};
+  auto move = [&](int axis, i64 steps) MP_LAMBDA {
+    index[axis] += steps;
+    for (int tensor = 0; tensor < 4; tensor++) offsets[tensor] += steps * axes.stride[tensor][axis];
+  };
+  for (i64 axis = last, rest = begin; axis >= 0; rest /= axes.size[axis--])
+    index[axis] = 0, move(axis, rest % axes.size[axis]);
+  while (begin < end) {
+    const i64 count = least(end - begin, axes.size[last] - index[last]);
+    each(offsets, begin, count);
+    begin += count;
+    move(last, -index[last]);
+    for (int axis = last - 1; axis >= 0; axis--) {
+      move(axis, 1);
+      if (index[axis] < axes.size[axis]) break;
+      move(axis, -index[axis]);
+    }
+  }
+}
+
+// Shares `count` items of `weight` elements each among the threads, as work(begin, end). Long spans
+// keep two threads from faulting in the same pages of a fresh tensor.
+template <class Work>
+void run_spans(const Pool& pool, i64 count, i64 weight, Work work) {
+  const i64 fewest = ceil_div(ceil_div(1 << 15, weight), 64) * 64;
+  const i64 span = ceil_div(ceil_div(count, 4 * pool.threads), fewest) * fewest;
+  run_tasks(pool, ceil_div(count, span),
+            [&](i64 task) { work(task * span, least(count, (task + 1) * span)); });
+}
+
 }  // namespace mpbench

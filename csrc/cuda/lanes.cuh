@@ -35,7 +35,7 @@ MP_INLINE float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 MP_INLINE double fma(double a, double b, double c) { return __fma_rn(a, b, c); }
 MP_INLINE double truncate(double x) { return trunc(x); }
 MP_INLINE u64 multiply_low(u64 a, u64 b) { return u32(a) * u32(b); }
-MP_INLINE float to_float32(double x) { return x; }
+MP_INLINE double to_float32(double x) { return float(x); }
 MP_INLINE int to_tally(float x) { return x; }
 MP_INLINE float from_tally(int x) { return x; }
 MP_INLINE float lesser(float a, float b) { return fminf(a, b); }

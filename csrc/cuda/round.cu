@@ -1,5 +1,5 @@
 // Rounds strided tensors into another. The generated prelude defines Real, Source, Other,
-// ElementStyle and kOperation.
+// ElementStyle, kOperation and kHasZeroPoint.
 #include "places.cuh"
 
 namespace mpbench {
@@ -19,10 +19,15 @@ extern "C" __global__ void __launch_bounds__(kThreads)
       others[i] = static_cast<const Other*>(job.other)[places[i].at[kOther]];
   }
 #pragma unroll
-  for (int i = 0; i < kElementsPerThread; i++)
-    if (first + i * kThreads < job.axes.count)
-      job.target[places[i].at[kTarget]] = canonical(float(round_element<ElementStyle, kOperation>(
-          job.grid, values[i], others[i], job.seed, places[i].at[kLogical], job.keep_zero_sign)));
+  for (int i = 0; i < kElementsPerThread; i++) {
+    if (first + i * kThreads >= job.axes.count) break;
+    CodeRange<Real> codes{0, job.top_code};
+    if constexpr (kHasZeroPoint) codes.zero_point = job.zero_points[places[i].at[kOther]];
+    const Real rounded = round_element<ElementStyle, kOperation, kHasZeroPoint>(
+        job.grid, values[i], others[i], job.seed, places[i].at[kLogical], job.keep_zero_sign,
+        codes);
+    job.target[places[i].at[kTarget]] = canonical(float(rounded));
+  }
 }
 
 }  // namespace mpbench

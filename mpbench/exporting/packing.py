@@ -12,7 +12,8 @@ from torch import Tensor
 
 from mpbench.errors import InputError
 from mpbench.formats import FloatFormat, Format, KernelFormat, Scale, Specials, TableFormat
-from mpbench.ops.scales import MAX_SHARED_EXPONENT, NVFP4_SCALE, Along, Scaled, in_blocks
+from mpbench.kernels.scale_rules import MAX_SHARED_EXPONENT, NVFP4_SCALE
+from mpbench.ops.scales import Along, Scaled, in_blocks
 
 Parts = dict[str, Tensor]  # the tensors that stand for one weight, by the names in PART_NAMES
 PART_NAMES = ("codes", "scale", "zero_point", "offset", "tensor_scale")

@@ -36,6 +36,14 @@ class CpuBackend:
         """Runs a contraction's job, and returns when it is done."""
         self._run("cpu/contract.cpp", plan, job)
 
+    def find_extremes(self, plan: KernelPlan, job: ctypes.Structure, device: torch.device) -> None:
+        """Runs a job that finds extremes, and returns when it is done."""
+        self._run("cpu/extremes.cpp", plan, job)
+
+    def scale(self, plan: KernelPlan, job: ctypes.Structure, device: torch.device) -> None:
+        """Runs a job that finds the scales of blocks, and returns when it is done."""
+        self._run("cpu/scale.cpp", plan, job)
+
     def watch_partial_sums(self, plan: KernelPlan, job: ctypes.Structure) -> None:
         """Runs a job from kernels/partial_sums.py, and returns when it is done."""
         self._run("cpu/partial_sums.cpp", plan, job)

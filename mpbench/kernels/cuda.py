@@ -18,7 +18,9 @@ from mpbench.kernels.cuda_shapes import (
     Kernel,
     contraction_kernel,
     direct_kernel,
+    extremes_kernel,
     rounding_kernel,
+    scaling_kernel,
 )
 from mpbench.kernels.plans import KernelPlan
 from mpbench.kernels.selfcheck import check_kernel
@@ -116,6 +118,14 @@ class CudaBackend:
         """Queues a contraction's job."""
         kernel = self.choose(plan, job, self.card(device))
         self._run(kernel, plan, job, device)
+
+    def find_extremes(self, plan: KernelPlan, job: ctypes.Structure, device: torch.device) -> None:
+        """Queues a job that finds extremes."""
+        self._run(extremes_kernel(), plan, job, device)
+
+    def scale(self, plan: KernelPlan, job: ctypes.Structure, device: torch.device) -> None:
+        """Queues a job that finds the scales of blocks."""
+        self._run(scaling_kernel(plan), plan, job, device)
 
     def _run(
         self, kernel: Kernel, plan: KernelPlan, job: ctypes.Structure, device: torch.device

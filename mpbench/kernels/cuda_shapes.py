@@ -59,8 +59,8 @@ class Kernel:
 
     def blocks(self, job: ctypes.Structure) -> int:
         """Returns how many blocks cover a job's output."""
-        if hasattr(job, "axes"):  # a rounding job, whose elements count as one row
-            return _ceil_div(job.axes.count, self.columns)
+        if hasattr(job, "axes"):  # no contraction, so its elements or slices count as one row
+            return _ceil_div(job.axes.count * getattr(job, "slices", 1), self.columns)
         row_blocks = _ceil_div(job.rows.count, self.rows)
         column_blocks = _ceil_div(job.columns.count, self.columns)
         return int(job.batch.count * row_blocks * column_blocks)
@@ -97,6 +97,17 @@ def tiles_for(plan: KernelPlan, arch: int) -> list[Tile]:
 def rounding_kernel(plan: KernelPlan) -> Kernel:
     """Returns the kernel that rounds a tensor element by element."""
     return Kernel(translation_unit("cuda/round.cu", plan.prelude), columns=_ROUNDED_PER_BLOCK)
+
+
+def extremes_kernel() -> Kernel:
+    """Returns the kernel that finds the range of each slice of a group of elements."""
+    return Kernel(translation_unit("cuda/extremes.cu", prelude=""))
+
+
+@lru_cache(maxsize=1024)
+def scaling_kernel(plan: KernelPlan) -> Kernel:
+    """Returns the kernel that finds the scale of each block, and rounds its elements."""
+    return Kernel(translation_unit("cuda/scale.cu", plan.prelude))
 
 
 def direct_kernel(plan: KernelPlan) -> Kernel:

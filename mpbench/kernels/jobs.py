@@ -32,7 +32,7 @@ def rounding_job(
         target_strides: The results' strides, in elements.
         seed: The seed of stochastic rounding.
         keep_zero_sign: Whether a result may be -0, in a format that has it.
-        other: The second operand, in `source`'s shape, if the operation has one.
+        other: The second operand, if the operation has one. It has `source`'s rank, and broadcasts.
     """
     target = plan.computes
     assert isinstance(target, KernelFormat)
@@ -41,13 +41,13 @@ def rounding_job(
     job.target = target_address
     job.seed = seed
     job.keep_zero_sign = keep_zero_sign and target.has_negative_zero
-    _point_to_table(job.grid, target, plan, source.device)
-    other_strides = None
+    point_to_table(job.grid, target, plan, source.device)
+    other_layout = None
     if other is not None:
         job.other = other.data_ptr()
-        other_strides = other.stride()
+        other_layout = other.shape, other.stride()
     job.axes = _rounding_axes(
-        source.shape, source.stride(), target_strides, other_strides, target.stochastic
+        source.shape, source.stride(), target_strides, other_layout, target.stochastic
     )
     return job
 
@@ -75,16 +75,17 @@ def contraction_job(
     job.terms = loops.terms
     assert isinstance(plan.computes, Arithmetic)
     spec = plan.computes.spec
-    _point_to_table(job.careful.product, spec.product, plan, out.device)
-    _point_to_table(job.careful.sum, spec.sum, plan, out.device)
+    point_to_table(job.careful.product, spec.product, plan, out.device)
+    point_to_table(job.careful.sum, spec.sum, plan, out.device)
     if spec.table:
         job.differences = differences_on(spec, out.device).data_ptr()
     return job
 
 
-def _point_to_table(
+def point_to_table(
     grid: ctypes.Structure, target: KernelFormat | None, plan: KernelPlan, device: torch.device
 ) -> None:
+    """Gives a job's grid the addresses of its format's table, if the format is one."""
     if isinstance(target, TableFormat):
         table = kernel_table(target, plan.lane, device)
         grid.table.starts = table.starts.data_ptr()
@@ -97,14 +98,19 @@ def _rounding_axes(
     shape: Ints,
     source_strides: Ints,
     target_strides: Ints,
-    other_strides: Ints | None,
+    other_layout: tuple[Ints, Ints] | None,
     stochastic: bool,
 ) -> Axes:
     """Returns the loops of a rounding job, in the order in which the target lies in memory."""
     zeros = (0,) * len(shape)
     # Only stochastic rounding needs each element's logical index. Without it, more axes merge.
     index_strides = contiguous_strides(shape) if stochastic else zeros
-    strides = source_strides, target_strides, other_strides or zeros, index_strides
+    other_strides = zeros
+    if other_layout:
+        other_strides = tuple(
+            step if size > 1 else 0 for size, step in zip(*other_layout, strict=True)
+        )
+    strides = source_strides, target_strides, other_strides, index_strides
     axes = list(zip(shape, *strides, strict=True))
     slowest_first = sorted(range(len(shape)), key=lambda i: -target_strides[i])
     return pack_axes(axes[i] for i in slowest_first)

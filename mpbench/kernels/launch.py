@@ -35,6 +35,12 @@ class Backend(Protocol):
     def contract(self, plan: KernelPlan, job: ctypes.Structure, device: torch.device) -> None:
         """Runs a job from `contraction_job`."""
 
+    def find_extremes(self, plan: KernelPlan, job: ctypes.Structure, device: torch.device) -> None:
+        """Runs a job of the type `EXTREMES`."""
+
+    def scale(self, plan: KernelPlan, job: ctypes.Structure, device: torch.device) -> None:
+        """Runs a job of the type `SCALING`."""
+
 
 BACKENDS: dict[str, Backend] = {"cpu": CpuBackend(), "cuda": CudaBackend()}
 
@@ -89,7 +95,7 @@ class Operand(NamedTuple):
             return
         plan = rounding_plan(self.format)
         job = rounding_job(plan, source, address, strides, self.seed, keep_zero_sign)
-        _backend(source.device).round(plan, job, source.device)
+        backend_of(source.device).round(plan, job, source.device)
 
 
 def combine(
@@ -99,13 +105,20 @@ def combine(
     target: KernelFormat,
     seed: int = 0,
     keep_zero_sign: bool = True,
+    zero_points: Tensor | None = None,
 ) -> Tensor:
-    """Returns the exact results of `operation` on tensors of one shape, each rounded once."""
+    """Returns the exact results of `operation`, each rounded once.
+
+    `b` has the rank of `a`, and broadcasts to it. Any `zero_points` lie as `b` does, and keep the
+    results among an unsigned format's codes.
+    """
     out = torch.empty_like(a, dtype=torch.float32)
     if out.numel():
-        plan = rounding_plan(target, operation)
+        plan = rounding_plan(target, operation, zero_points is not None)
         job = rounding_job(plan, a, out.data_ptr(), out.stride(), seed, keep_zero_sign, b)
-        _backend(out.device).round(plan, job, out.device)
+        if zero_points is not None:
+            job.zero_points = zero_points.data_ptr()
+        backend_of(out.device).round(plan, job, out.device)
     return out
 
 
@@ -127,11 +140,12 @@ def contract(
         return out
     plan = contraction_plan(arithmetic)
     job = contraction_job(plan, loops, a, b, bias, out, seed)
-    _backend(out.device).contract(plan, job, out.device)
+    backend_of(out.device).contract(plan, job, out.device)
     return out
 
 
-def _backend(device: torch.device) -> Backend:
+def backend_of(device: torch.device) -> Backend:
+    """Returns what runs a device's kernels, or raises InputError if nothing does."""
     if device.type not in BACKENDS:
         raise InputError(f"mpbench has no kernels for {device.type!r} tensors, only cpu and cuda")
     return BACKENDS[device.type]

@@ -161,14 +161,31 @@ def _lane(name: str, real: type, precision: int, max_exponent: int) -> Lane:
     )
     rounding = _struct(
         "Rounding",
-        _fields(_POINTER, "source target other"),
+        _fields(_POINTER, "source target other zero_points"),
         _fields(_U64, "seed"),
         _fields(_I64, "keep_zero_sign"),
         _fields(Axes, "axes"),
         _fields(grid, "grid"),
+        _fields(real, "top_code"),
     )
     return Lane(name, precision, max_exponent, grid, mac_constants, contraction, rounding)
 
 
 FLOAT = _lane("float", ctypes.c_float, precision=24, max_exponent=127)
 DOUBLE = _lane("double", ctypes.c_double, precision=53, max_exponent=1023)
+
+EXTREMES = _struct(
+    "Extremes",
+    _fields(_POINTER, "source ends"),
+    _fields(_I64, "slices"),
+    _fields(Axes, "axes members"),
+)
+SCALING = _struct(
+    "Scaling",
+    _fields(_POINTER, "source target scales zero_points tensor_scales"),
+    _fields(_U64, "seed"),
+    _fields(_I64, "keep_zero_sign rescales rounds_up"),
+    _fields(Axes, "axes members"),
+    _fields(DOUBLE.grid, "grid scale_grid"),
+    _fields(ctypes.c_double, "steps if_zero largest"),
+)

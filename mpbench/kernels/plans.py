@@ -24,8 +24,9 @@ from mpbench.formats import (
 from mpbench.formats.matrix_units import MatrixUnit
 from mpbench.kernels import product_tables, unit_plans
 from mpbench.kernels.arithmetic import Arithmetic
-from mpbench.kernels.layout import DOUBLE, FLOAT, Lane
+from mpbench.kernels.layout import DOUBLE, EXTREMES, FLOAT, SCALING, Lane
 from mpbench.kernels.preludes import contraction_prelude
+from mpbench.kernels.scale_rules import NVFP4_SCALE, ScaleRule
 from mpbench.kernels.shortcuts import (
     Shortcuts,
     proven_shortcuts,
@@ -55,7 +56,8 @@ class Operation(StrEnum):
 class KernelPlan:
     """All that a back end needs to build and launch a kernel, besides the tensors."""
 
-    computes: KernelFormat | Arithmetic  # the format that it rounds to, or its contraction
+    # The format that it rounds to, its contraction, its scales, or None if it finds extremes.
+    computes: KernelFormat | Arithmetic | ScaleRule | None
     lane: Lane
     prelude: str  # the C++ definitions that specialise a kernel
     job: ctypes.Structure  # the kernel's argument, with only its constants filled in
@@ -65,18 +67,45 @@ class KernelPlan:
 
 
 @cache
-def rounding_plan(target: KernelFormat, operation: Operation = Operation.ROUND) -> KernelPlan:
-    """Returns the plan of the kernel that rounds the exact results of `operation` to a format."""
+def rounding_plan(
+    target: KernelFormat, operation: Operation = Operation.ROUND, has_zero_point: bool = False
+) -> KernelPlan:
+    """Returns the plan of the kernel that rounds the exact results of `operation` to a format.
+
+    With a zero point, the format holds an unsigned one's codes less that zero point.
+    """
     lane = FLOAT if operation is Operation.ROUND and rounding_fits_float32(target) else DOUBLE
     source = DOUBLE if operation is Operation.NARROW else FLOAT
     other = DOUBLE if operation in (Operation.SCALE, Operation.RESCALE) else FLOAT
     prelude = (
         f"using Real = {lane.name};\nusing Source = {source.name};\nusing Other = {other.name};\n"
         f"using ElementStyle = {style_of(target, lane, on_grid=False)};\n"
-        f"constexpr Operation kOperation = Operation::{operation};"
+        f"constexpr Operation kOperation = Operation::{operation};\n"
+        f"constexpr bool kHasZeroPoint = {int(has_zero_point)};"
     )
-    job = lane.rounding(grid=grid_of(target, lane, scale=0))
+    top_code = target.largest if has_zero_point else 0
+    job = lane.rounding(grid=grid_of(target, lane, scale=0), top_code=top_code)
     return KernelPlan(target, lane, prelude, job, operation=operation)
+
+
+EXTREMES_PLAN = KernelPlan(None, FLOAT, prelude="", job=EXTREMES())
+
+
+@cache
+def scaling_plan(rule: ScaleRule) -> KernelPlan:
+    """Returns the plan of the kernel that finds the scales of blocks, and rounds under them."""
+    styles = (style_of(target, DOUBLE, on_grid=False) for target in (rule.element, NVFP4_SCALE))
+    arguments = ", ".join(["V", f"ScaleRule::{rule.name}", *styles])
+    job = SCALING(
+        rounds_up=rule.rounds_up,
+        grid=grid_of(rule.element, DOUBLE, scale=0),
+        scale_grid=grid_of(NVFP4_SCALE, DOUBLE, scale=0),
+        steps=rule.steps,
+        if_zero=rule.if_zero,
+        largest=rule.element.largest,
+    )
+    prelude = f"template <class V>\nusing Scale = BlockScale<{arguments}>;"
+    return KernelPlan(rule, DOUBLE, prelude, job)
 
 
 @cache

@@ -11,15 +11,16 @@ import torch
 from torch import Tensor
 
 from mpbench.errors import KernelError
-from mpbench.formats import KernelFormat
+from mpbench.formats import KernelFormat, Scale
 from mpbench.kernels.arithmetic import Arithmetic
 from mpbench.kernels.block_scales import PackedFormat, pack
-from mpbench.kernels.jobs import contraction_job, rounding_job
-from mpbench.kernels.layout import Axis, Loops, pack_axes
+from mpbench.kernels.jobs import contraction_job, point_to_table, rounding_job
+from mpbench.kernels.layout import EXTREMES, Axis, Loops, pack_axes
 from mpbench.kernels.plans import KernelPlan, Operation
 from mpbench.kernels.product_tables import coded_operand
 from mpbench.kernels.reference import dot, random_word
 from mpbench.kernels.rounding_reference import Exact, exact, round_exactly
+from mpbench.kernels.scale_rules import ScaleRule
 
 Launch = Callable[[ctypes.Structure], None]
 
@@ -58,6 +59,12 @@ def check_kernel(plan: KernelPlan, launch: Launch, device: torch.device) -> None
     if isinstance(plan.computes, KernelFormat):
         name = str(plan.computes)
         outcomes = [_run_rounding(plan, plan.computes, launch, device)]
+    elif isinstance(plan.computes, ScaleRule):
+        name = f"the scales of {plan.computes.element}"
+        outcomes = [_run_scaling(plan, plan.computes, launch, device)]
+    elif plan.computes is None:
+        name = "extremes"
+        outcomes = [_run_extremes(launch, device)]
     else:
         name = str(plan.computes.spec)
         outcomes = [
@@ -95,16 +102,71 @@ def _run_rounding(
     out = torch.empty_like(other)
     if plan.operation in (Operation.SCALE, Operation.RESCALE):
         other = other.double()
-    launch(
-        rounding_job(plan, source, out.data_ptr(), (1,), _SEED, keep_zero_sign=True, other=other)
-    )
+    job = rounding_job(plan, source, out.data_ptr(), (1,), _SEED, keep_zero_sign=True, other=other)
+    zero_points = torch.ones_like(out)
+    job.zero_points = zero_points.data_ptr()
+    launch(job)
 
     expected = []
     for i, (a, b) in enumerate(zip(source.tolist(), other.tolist(), strict=True)):
         result = _OPERATORS[plan.operation](exact(a), exact(b))
         expected.append(float(round_exactly(result, target, random_word(_SEED, i))))
+    if job.top_code:
+        expected = torch.tensor(expected).clamp(-1, job.top_code - 1).tolist()
     if plan.operation is Operation.RESCALE:
         expected = (torch.tensor(expected).double() * other.cpu()).float().tolist()
+    return _Outcome(out, expected)
+
+
+def _blocks() -> list[list[float]]:
+    """Returns blocks of several sizes of number, one of zeros, and one that is not all finite."""
+    generator = random.Random(_SEED)
+    blocks = [[generator.uniform(-2, 3) * 5**size for _ in range(_TERMS)] for size in range(-3, 3)]
+    blocks[0][:2] = math.nan, -math.inf
+    return torch.tensor([*blocks, [0.0] * _TERMS]).tolist()
+
+
+def _range_of(block: list[float]) -> tuple[float, float]:
+    finite = [0.0, *filter(math.isfinite, block)]
+    return min(finite), max(finite)
+
+
+def _run_extremes(launch: Launch, device: torch.device) -> _Outcome:
+    blocks = _blocks()
+    source = torch.tensor(blocks, device=device)
+    slices = 3
+    ends = source.new_empty(len(blocks), 2 * slices)
+    axes, members = pack_axes([(len(blocks), _TERMS)]), pack_axes([(_TERMS, 1)])
+    launch(EXTREMES(source.data_ptr(), ends.data_ptr(), slices, axes, members))
+    actual = torch.stack([ends.amin(1), ends.amax(1)], 1)
+    return _Outcome(actual, [end for block in blocks for end in _range_of(block)])
+
+
+def _run_scaling(
+    plan: KernelPlan, rule: ScaleRule, launch: Launch, device: torch.device
+) -> _Outcome:
+    blocks = _blocks()
+    source = torch.tensor(blocks, device=device)
+    out = torch.empty_like(source)
+    tensor_scale = _tensor([3 / 256], device, torch.float64)
+    job = type(plan.job).from_buffer_copy(plan.job)
+    job.source, job.target = source.data_ptr(), out.data_ptr()
+    job.tensor_scales = tensor_scale.data_ptr()
+    job.seed, job.rescales = _SEED, True
+    job.axes = pack_axes([(len(blocks), _TERMS, _TERMS, 0, _TERMS)])
+    job.members = pack_axes([(_TERMS, 1, 1, 0, 1)])
+    point_to_table(job.grid, rule.element, plan, device)
+    launch(job)
+
+    expected: list[float] = []
+    for block in blocks:
+        scale, zero_point = rule.reference(*_range_of(block), float(tensor_scale))
+        for x in block:
+            random_bits = random_word(_SEED, len(expected))
+            element = float(round_exactly(exact(x) / exact(scale), rule.element, random_bits))
+            if rule.sort is Scale.ZERO_POINT:
+                element = min(max(element, -zero_point), rule.steps - zero_point)
+            expected.append(element * scale)
     return _Outcome(out, expected)
 
 

@@ -12,7 +12,8 @@ from torch.nn.functional import pad
 from mpbench.errors import InputError
 from mpbench.formats import Format, MatrixUnitSum, Scale, Spec
 from mpbench.kernels.block_scales import PackedFormat, pack
-from mpbench.ops.scales import NVFP4_SCALE, Scaled
+from mpbench.kernels.scale_rules import NVFP4_SCALE
+from mpbench.ops.scales import Scaled
 
 
 def applies_block_scales(spec: Spec) -> bool:

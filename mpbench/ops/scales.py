@@ -12,23 +12,12 @@ import torch
 from torch import Tensor
 
 from mpbench.errors import InputError
-from mpbench.formats import (
-    FLOAT32,
-    Format,
-    KernelFormat,
-    RoundingMode,
-    Scale,
-    ScaledFormat,
-    TableFormat,
-    parse_format,
-)
-from mpbench.formats.base import ChannelRanges
+from mpbench.formats import Format, KernelFormat, RoundingMode, Scale, ScaledFormat, TableFormat
+from mpbench.formats.base import ChannelRanges, FixedRange
 from mpbench.kernels.launch import PADDING, Operand, combine
 from mpbench.kernels.plans import Operation
-
-MAX_SHARED_EXPONENT = 127
-NVFP4_SCALE = parse_format("e4m3fn:sat").element
-_FLOAT64_EXPONENT_BITS = 0x7FF << 52
+from mpbench.kernels.scale_rules import NVFP4_SCALE, ScaleRule, scale_rule, tensor_scale_rule
+from mpbench.kernels.scaling import Found, range_scales, round_blocks, scale_blocks
 
 
 @dataclass(frozen=True)
@@ -44,6 +33,14 @@ class Along:
     def by_channel(self, axis: int) -> "Along":
         """Returns the same, with separate scales for the channels along this axis too."""
         return replace(self, scaled_apart=(*self.scaled_apart, axis), channel_axis=axis)
+
+    def in_blocks(self) -> "Along":
+        """Returns the same for the tensor from `in_blocks`, with `axis` the one within a block."""
+        apart = tuple(axis + 1 if axis > self.axis else axis for axis in self.scaled_apart)
+        channel_axis = self.channel_axis
+        if channel_axis is not None and channel_axis >= self.axis:
+            channel_axis += 1
+        return Along(apart, self.axis + 1, self.is_weight, self.is_second_batch, channel_axis)
 
 
 @dataclass(frozen=True)
@@ -90,18 +87,22 @@ def simulate(x: Tensor, target: ScaledFormat, along: Along, seed: int) -> Tensor
     """Rounds a tensor to a scaled format, and returns the values that stand for it in float32."""
     if not x.numel():
         return x.clone()
-    if target.scale is Scale.ROW and target.bits == 8:
-        values = split(x, target, along, seed).values()
-    elif target.unsigned:  # a 4-bit code times its fp16 scale is exact in float32
-        scaled = split(x, target, along, seed)
-        values = scaled.elements.mul_(scaled.scale.float())
-        if scaled.offset is not None:
-            values.add_(scaled.offset)
-    else:
-        blocks = in_blocks(x, along.axis, target.block)
-        scale = _ROUTINES[target.scale](blocks, target, along).scale.expand_as(blocks)
-        keep_zero_sign = not target.is_integer
-        values = combine(Operation.RESCALE, blocks, scale, target.element, seed, keep_zero_sign)
+    keep_zero_sign = not target.is_integer
+    if _has_scale_for_each_block(target):
+        block = target.block or x.shape[along.axis]
+        tensor_scale = _tensor_scale(x, target, along)
+        return round_blocks(x, along.axis, block, _rule(target), tensor_scale, seed, keep_zero_sign)
+    if target.scale is not Scale.ROW:
+        scale, zero_point, _ = _by_ranges(x, target.calibrated, along, _rule(target))
+        return combine(
+            Operation.RESCALE, x, scale, target.element, seed, keep_zero_sign, zero_point
+        )
+    scaled = split(x, target, along, seed)
+    if target.bits == 8:
+        values = scaled.values()
+    else:  # a 4-bit code times its fp16 scale is exact in float32
+        assert scaled.offset is not None
+        values = scaled.elements.mul_(scaled.scale.float()).add_(scaled.offset)
     return out_of_blocks(values, along.axis, x.shape[along.axis])
 
 
@@ -123,25 +124,27 @@ def split(
         elements = in_blocks(Operand(x, element, seed).staged().tensor, along.axis, block)
         return Scaled(elements, element, x.new_ones([1] * elements.dim(), dtype=torch.float64))
     blocks = in_blocks(x, along.axis, target.block or block)
-    scaled = _ROUTINES[target.scale](blocks, target, along)
-    if target.scale is Scale.ROW:  # whose routine rounds the elements too
+    if scale is None and _has_scale_for_each_block(target):
+        return _by_blocks(blocks, target, along, seed)
+    scaled = _scales_of(blocks, target, along)
+    if target.scale is Scale.ROW:  # whose elements are rounded already
         return scaled
-    if scale is not None:
+    if scale is None:
+        scale = scaled.scale
+    else:
         element = replace(element, rounding=RoundingMode.EVEN)
-        scaled = replace(scaled, format=element, scale=scale.to(x.device).view(scaled.scale.shape))
-    divisors = scaled.scale.expand_as(blocks)
-    elements = combine(Operation.SCALE, blocks, divisors, element, seed, keep_zero_sign=False)
-    if scaled.zero_point is not None:
-        # Several times as fast as clamp_, whose form with tensors is not vectorised.
-        torch.maximum(elements, 0 - scaled.zero_point, out=elements)
-        torch.minimum(elements, 2**target.bits - 1 - scaled.zero_point, out=elements)
-    return replace(scaled, elements=elements)
+        scale = torch.empty_like(scaled.scale).copy_(scale.view(scaled.scale.shape))
+    zero_point = scaled.zero_point
+    elements = combine(
+        Operation.SCALE, blocks, scale, element, seed, keep_zero_sign=False, zero_points=zero_point
+    )
+    return Scaled(elements, element, scale, zero_point, tensor_scale=scaled.tensor_scale)
 
 
 def find_scales(x: Tensor, target: Format, along: Along) -> Scaled:
     """Returns the scales that `split` would find, beside elements that are not rounded yet."""
     assert isinstance(target, ScaledFormat)
-    return _ROUTINES[target.scale](in_blocks(x, along.axis, target.block), target, along)
+    return _scales_of(in_blocks(x, along.axis, target.block), target, along)
 
 
 def clipped(x: Tensor, target: ScaledFormat, along: Along) -> Tensor:
@@ -154,10 +157,11 @@ def clipped(x: Tensor, target: ScaledFormat, along: Along) -> Tensor:
     blocks = in_blocks(x, along.axis, block=0)
     lowest: Tensor | float = element.lowest
     largest: Tensor | float = element.largest
-    if target.scale is Scale.NVFP4:  # the range limits a block's scale
-        scale = _nvfp4_tensor_scale(blocks, target, along) * NVFP4_SCALE.largest
+    tensor_scale = _tensor_scale(blocks, target, along.in_blocks())
+    if tensor_scale is not None:  # the range limits a block's scale
+        scale = tensor_scale * NVFP4_SCALE.largest
     else:
-        scaled = _ROUTINES[target.scale](blocks, target, along)
+        scaled = _scales_of(blocks, target, along)
         scale = scaled.scale
         if scaled.zero_point is not None:
             lowest = -scaled.zero_point
@@ -205,122 +209,77 @@ def finite_extremes(blocks: Tensor, axes: list[int]) -> tuple[Tensor, Tensor]:
     return finite.amin(axes, keepdim=True), finite.amax(axes, keepdim=True)
 
 
-def _block_magnitudes(blocks: Tensor, along: Along) -> Tensor:
-    """Returns the largest finite magnitude in each block."""
-    within_block = along.axis + 1
-    magnitudes = blocks.abs()
-    if blocks.shape[within_block] == 1:  # as in a depthwise layer
-        return magnitudes.nan_to_num_(nan=0, posinf=0)
-    if blocks.is_cpu:
-        largest = magnitudes.amax(within_block, keepdim=True)
-        if largest.max().isfinite():
-            return largest
-    return magnitudes.nan_to_num_(nan=0, posinf=0).amax(within_block, keepdim=True)
+def _has_scale_for_each_block(target: ScaledFormat) -> bool:
+    if target.scale in (Scale.POWER_OF_TWO, Scale.NVFP4):
+        return True
+    return target.scale is not Scale.ROW and target.block > 0 and not target.calibrated
 
 
-def _shared_axes(blocks: Tensor, along: Along) -> list[int]:
-    """Returns the axes that a scale is shared along, numbered as `in_blocks` leaves them."""
-    apart = {axis + 1 if axis > along.axis else axis for axis in along.scaled_apart}
-    return [axis for axis in range(blocks.dim()) if axis not in apart]
+def _rule(target: ScaledFormat) -> ScaleRule:
+    return scale_rule(target.scale, target.element, target.round_up)
 
 
-def _range(blocks: Tensor, target: ScaledFormat, along: Along) -> tuple[Tensor, Tensor]:
-    """Returns the lowest and the highest value that each scale covers.
-
-    That is the calibrated range, or else the range of the finite elements, widened to hold zero.
-    """
-    if isinstance(target.calibrated, ChannelRanges):
-        shape = _shape_of_channel_ranges(blocks, target.calibrated, along)
-        lows, highs = _as_tensors(target.calibrated, blocks.device)
-        return lows.view(shape), highs.view(shape)
-    if target.calibrated:
-        low, high = (blocks.new_full([1] * blocks.dim(), end) for end in target.calibrated)
-        return low, high
-    if target.block and target.has_float_scales:
-        low, high = finite_extremes(blocks, [along.axis + 1])
-    else:
-        low, high = finite_extremes(blocks, _shared_axes(blocks, along))
-    return low.clamp(max=0), high.clamp(min=0)
+def _scales_of(blocks: Tensor, target: ScaledFormat, along: Along) -> Scaled:
+    """Finds the scales of a tensor in blocks. Only a format of rows gets its elements rounded."""
+    if target.scale is Scale.ROW:
+        return _row(blocks, target, along)
+    if _has_scale_for_each_block(target):
+        return _by_blocks(blocks, target, along, seed=None)
+    found = _by_ranges(blocks, target.calibrated, along.in_blocks(), _rule(target))
+    return Scaled(blocks, target.element, found.scale, found.zero_point)
 
 
-def _shape_of_channel_ranges(blocks: Tensor, ranges: ChannelRanges, along: Along) -> list[int]:
-    """Returns the shape in which the ranges broadcast to a tensor in blocks, if they fit it."""
+def _by_blocks(blocks: Tensor, target: ScaledFormat, along: Along, seed: int | None) -> Scaled:
+    """Finds a scale for each block. With a seed, it rounds the elements in the same pass."""
+    tensor_scale = _tensor_scale(blocks, target, along.in_blocks())
+    found = scale_blocks(blocks, along.axis + 1, _rule(target), tensor_scale, seed)
+    elements = blocks if found.elements is None else found.elements
+    return Scaled(elements, target.element, found.scale, found.zero_point, None, tensor_scale)
+
+
+def _by_ranges(x: Tensor, fixed: FixedRange | None, along: Along, rule: ScaleRule) -> Found:
+    """Finds the scales that cover a fixed range, or else the ranges of the finite elements."""
+    if not fixed:
+        apart = tuple(axis for axis in along.scaled_apart if axis != along.axis)
+        return range_scales(x, apart, rule)
+    if isinstance(fixed, ChannelRanges):
+        _check_channels(x, fixed, along)
+        ends = _ends_of(fixed, x.dim(), along.channel_axis, x.device)
+        return range_scales(ends, (along.channel_axis or 0,), rule)
+    return range_scales(_ends_of(fixed, x.dim(), None, x.device), (), rule)
+
+
+def _check_channels(x: Tensor, ranges: ChannelRanges, along: Along) -> None:
     if along.channel_axis is None:
         raise InputError(
             f"ranges for {len(ranges)} channels suit only the input of a depthwise convolution, or "
             "a lone tensor with its channels on axis 1; give this tensor one range"
         )
-    axis = along.channel_axis + 1 if along.channel_axis >= along.axis else along.channel_axis
-    if blocks.shape[axis] != len(ranges):
+    if x.shape[along.channel_axis] != len(ranges):
         raise InputError(
             f"the format has ranges for {len(ranges)} channels, "
-            f"and the tensor has {blocks.shape[axis]}"
+            f"and the tensor has {x.shape[along.channel_axis]}"
         )
-    shape = [1] * blocks.dim()
-    shape[axis] = len(ranges)
-    return shape
 
 
 @lru_cache(maxsize=1024)
-def _as_tensors(ranges: ChannelRanges, device: torch.device) -> tuple[Tensor, Tensor]:
-    lows, highs = torch.tensor([ranges.lows, ranges.highs], dtype=torch.float32, device=device)
-    return lows, highs
+def _ends_of(
+    fixed: FixedRange, rank: int, channel_axis: int | None, device: torch.device
+) -> Tensor:
+    """Makes a tensor of this rank that has just that range, with any channels along their axis."""
+    values = [fixed.lows, fixed.highs] if isinstance(fixed, ChannelRanges) else fixed
+    ends = torch.tensor(values, dtype=torch.float32, device=device)
+    if channel_axis is None:
+        return ends.view(2, *[1] * (rank - 1))
+    return ends.view(2, -1, *[1] * (rank - 2)).movedim(1, channel_axis)
 
 
-def _range_magnitude(blocks: Tensor, target: ScaledFormat, along: Along) -> Tensor:
-    low, high = _range(blocks, target, along)
-    return torch.maximum(-low, high)
-
-
-def _float32_scale(span: Tensor, steps: float, if_zero: float = 1) -> Tensor:
-    """Returns `span / steps` as a float32 value held in float64, or `if_zero` where it is zero."""
-    # By a tensor, because a GPU would multiply by the reciprocal of a number.
-    scale = (span.double() / span.new_full((), steps, dtype=torch.float64)).float()
-    return scale.double().where(scale > 0, if_zero)
-
-
-def _symmetric(blocks: Tensor, target: ScaledFormat, along: Along) -> Scaled:
-    # In a table with no zero, only the least of scales leaves zeros as good as zero.
-    if_zero = 1 if target.element.has_zero else FLOAT32.smallest
-    scale = _float32_scale(_range_magnitude(blocks, target, along), target.element.largest, if_zero)
-    return Scaled(blocks, target.element, scale)
-
-
-def _zero_point(blocks: Tensor, target: ScaledFormat, along: Along) -> Scaled:
-    top_code = 2**target.bits - 1
-    low, high = _range(blocks, target, along)
-    scale = _float32_scale(high.double() - low, top_code)
-    zero_point = (-low / scale).round().clamp(max=top_code).float()
-    return Scaled(blocks, target.element, scale, zero_point)
-
-
-def _power_of_two(blocks: Tensor, target: ScaledFormat, along: Along) -> Scaled:
-    """Puts each block's largest magnitude at the largest exponent of the elements' format."""
-    element = target.element
-    largest = _block_magnitudes(blocks, along).double()
-    power_below = (largest.view(torch.int64) & _FLOAT64_EXPONENT_BITS).view(torch.float64)
-    scale = power_below.mul_(2.0**-element.max_exponent)
-    if target.round_up:
-        scale = scale.where(largest <= scale * element.largest, 2 * scale)
-    scale.clamp_(2.0**-MAX_SHARED_EXPONENT, 2.0**MAX_SHARED_EXPONENT)
-    return Scaled(blocks, element, scale)
-
-
-def _nvfp4(blocks: Tensor, target: ScaledFormat, along: Along) -> Scaled:
-    """Finds a float32 scale for the tensor, and under it an e4m3fn one for each block."""
-    top = target.element.largest
-    block_magnitudes = _block_magnitudes(blocks, along)
-    tensor_scale = _nvfp4_tensor_scale(block_magnitudes, target, along)
-    divisors = (top * tensor_scale).expand_as(block_magnitudes)
-    block_scale = combine(Operation.SCALE, block_magnitudes, divisors, NVFP4_SCALE)
-    # A block whose scale is zero is zeros, as it is under any scale too large for its elements.
-    scale = block_scale.where(block_scale > 0, 1).double().mul_(tensor_scale)
-    return Scaled(blocks, target.element, scale, tensor_scale=tensor_scale)
-
-
-def _nvfp4_tensor_scale(blocks: Tensor, target: ScaledFormat, along: Along) -> Tensor:
-    magnitude = _range_magnitude(blocks, target, _along_for_tensor_scale(along))
-    return _float32_scale(magnitude, target.element.largest * NVFP4_SCALE.largest)
+def _tensor_scale(x: Tensor, target: ScaledFormat, along: Along) -> Tensor | None:
+    """Finds nvfp4's float32 scale for the tensor, or gives None for any other format."""
+    if target.scale is not Scale.NVFP4:
+        return None
+    rule = tensor_scale_rule(target.element)
+    return _by_ranges(x, target.calibrated, _along_for_tensor_scale(along), rule).scale
 
 
 def _along_for_tensor_scale(along: Along) -> Along:
@@ -335,7 +294,9 @@ def _along_for_tensor_scale(along: Along) -> Along:
 def _row(blocks: Tensor, target: ScaledFormat, along: Along) -> Scaled:
     """Follows PyTorch's embedding-bag packers step for step, which round in float32 or fp16."""
     top_code = 2**target.bits - 1
-    low, high = finite_extremes(blocks, _shared_axes(blocks, along))
+    apart = along.in_blocks().scaled_apart
+    shared_axes = [axis for axis in range(blocks.dim()) if axis not in apart]
+    low, high = finite_extremes(blocks, shared_axes)
     steps = high.new_full((), top_code)
     if target.bits == 8:
         scale = (high - low) / steps
@@ -348,13 +309,3 @@ def _row(blocks: Tensor, target: ScaledFormat, along: Along) -> Scaled:
         inverse = scale.reciprocal()
     elements = (blocks - low).mul_(inverse).round_().clamp_(0, top_code)
     return Scaled(elements, target.element, scale.double(), offset=low)
-
-
-# Each finds the scales for a tensor in blocks. All but `_row` leave its elements unrounded.
-_ROUTINES = {
-    Scale.SYMMETRIC: _symmetric,
-    Scale.ZERO_POINT: _zero_point,
-    Scale.POWER_OF_TWO: _power_of_two,
-    Scale.NVFP4: _nvfp4,
-    Scale.ROW: _row,
-}

@@ -12,7 +12,7 @@ from mpbench.errors import InputError
 from mpbench.exporting.packing import encode, is_twos_complement
 from mpbench.files import Json
 from mpbench.formats import FLOAT32, FloatFormat, KernelFormat, RoundingMode, TableFormat
-from mpbench.ops.scales import MAX_SHARED_EXPONENT
+from mpbench.kernels.scale_rules import MAX_SHARED_EXPONENT
 
 _ROUNDINGS = {
     RoundingMode.EVEN: "nearest even",

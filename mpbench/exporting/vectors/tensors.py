@@ -11,12 +11,13 @@ from mpbench.errors import InputError
 from mpbench.exporting.vectors.encodings import POWER_OF_TWO, Coded
 from mpbench.exporting.vectors.sums import Sums
 from mpbench.formats import FLOAT32, KernelFormat, RoundingMode, Scale, ScaledFormat, Spec
+from mpbench.kernels.scale_rules import MAX_SHARED_EXPONENT, NVFP4_SCALE
 from mpbench.ops.passes import BIAS, INPUT, OUTPUT, WEIGHT, Pass
 from mpbench.ops.product_layer import Arranged, ProductLayer
 from mpbench.ops.requantisation import Requantised, requantised
 from mpbench.ops.rounding import arrange_operand, round_operand
 from mpbench.ops.scaled_sums import Factor
-from mpbench.ops.scales import MAX_SHARED_EXPONENT, NVFP4_SCALE, out_of_blocks, split
+from mpbench.ops.scales import out_of_blocks, split
 
 _WORD_BITS = 32
 _SHIFT_BITS = 8
