@@ -98,6 +98,17 @@ struct Contraction {
   Real last_place;    // of an exact sum
 };
 
+// Makes a contraction one for each block. Each sum is multiplied by its factors' scales, and these
+// are added in order, all in float32.
+struct BlockScales {
+  const double* a;
+  const double* b;
+  u64 seed_step;              // from one block's sums to the next one's
+  Axes batch, rows, columns;  // through the scales, as kA and kB
+  Axes blocks;                // through the elements, as kA and kB, and then through their scales
+};
+constexpr int kScalesOf = 2;  // added to kA or kB, in `blocks`
+
 // target = source, or source with other, rounded once. Narrow has a float64 source. Scale and
 // Rescale divide by a float64 other, and Rescale then multiplies by it again. With zero points,
 // which lie as `other` does, the result plus its zero point is kept from 0 to `top_code`.

@@ -27,12 +27,6 @@ MP_INLINE u32 bits_in(const float& x) {
 }
 MP_INLINE u32 magnitude_bits(const float& x) { return bits_in(x) & 0x7fffffff; }
 
-MP_INLINE bool is_run(const i64* offsets, int count) {
-  bool run = true;
-  for (int i = 1; i < count; i++) run &= offsets[i] == offsets[0] + i;
-  return run;
-}
-
 struct alignas(64) Panel {
   float value[kBlockTerms][kPanelColumns];
   // A factor whose magnitude has at least these bits makes no subnormal product with this term.
@@ -59,6 +53,11 @@ struct alignas(64) Panel {
         if (runs[at / width]) {
           for (int k = first; k < end; k++)
             store(value[k] + at, load<Floats>(source + offsets[0] + term_offsets[k]));
+        } else if (at + width <= columns && end - first == stretch &&
+                   is_run(term_offsets + first, stretch)) {
+          for (int k = first; k < end; k += width)
+            transpose<Floats>([&](int i) { return source + offsets[i] + term_offsets[k]; },
+                              [&](int i) { return value[k + i] + at; });
         } else {
           const int count = least(width, columns - at);
           for (int k = first; k < end; k++)

@@ -34,7 +34,7 @@ inline double move_cycles(const Axes& axes, int tensor) {
   return 0.4 + 1.2 * least(1.0, double(kWidth) / axes.size[last]);
 }
 
-inline double block_cycles(const Job& job, const Blocking& plan, double row_density) {
+inline double block_cycles(const Job& job, const Blocking& plan, double row_density, i64 runs) {
   const double rows = plan.block_rows, terms = job.terms.count;
   const double columns = double(plan.columns.axes->count) / plan.column_blocks();
   const i64 half_panels = ceil_div(plan.columns.axes->count, kPanelColumns / 2);
@@ -48,10 +48,12 @@ inline double block_cycles(const Job& job, const Blocking& plan, double row_dens
   const double passes = rows * ceil_div(job.terms.count, kBlockTerms) * (panels + 1) * kPassCycles;
   const double packing = terms * columns * move_cycles(*plan.columns.axes, plan.columns.tensor);
   const double storing = rows * columns * move_cycles(*plan.columns.axes, kOut);
-  return steps + passes + rows * terms * kListCycles + packing + storing + 3 * (rows + columns);
+  return runs * (steps + passes + rows * terms * kListCycles + packing) + storing +
+         3 * (rows + columns);
 }
 
-inline Blocking plan_blocks(const Job& job, i64 threads) {
+// With `scaled_blocks`, the job is run so many times, and looks no products up.
+inline Blocking plan_blocks(const Job& job, i64 threads, i64 scaled_blocks = 0) {
   const Side sides[2] = {{job.a, kA, &job.rows}, {job.b, kB, &job.columns}};
   Blocking best{};
   double best_cycles = 1e300;
@@ -60,13 +62,14 @@ inline Blocking plan_blocks(const Job& job, i64 threads) {
     // Blocks take unequal times, so a thread idles for part of one at the end.
     const double rounds = ceil_div(tasks, threads) + (threads > 1 && tasks > 1 ? 0.15 : 0);
     const double cycles =
-        rounds * block_cycles(job, plan, row_density) + (tasks > 1) * kThreadCycles;
+        rounds * block_cycles(job, plan, row_density, scaled_blocks ? scaled_blocks : 1) +
+        (tasks > 1) * kThreadCycles;
     if (cycles < best_cycles) best = plan, best_cycles = cycles;
   };
   for (int side = 0; side < 2; side++) {
     const double row_density = density(job, sides[side]);
     const i64 row_count = sides[side].axes->count;
-    for (int lookup = 0; lookup <= KernelPlan::few_values; lookup++) {
+    for (int lookup = 0; lookup <= (KernelPlan::few_values && !scaled_blocks); lookup++) {
       const i64 fewest = ceil_div(row_count, lookup ? kLookupRows : kPlainRows);
       for (i64 parts = fewest; parts < fewest + 2 * threads; parts += 1 + (parts - fewest) / 4)
         for (int panels = 1; panels <= kBlockPanels; panels++)

@@ -90,13 +90,8 @@ __attribute__((noinline)) void add_instructions(const Job& job, const UnitRow& r
   const Instruction<V, KernelPlan, careful, kUnitVectors> instruction{job};
   Tile<kUnitVectors, true> tile(job, saved, first_term);
   for (int from = 0, length = job.unit.terms; from < terms; from += length) {
-    tile.reach(first_term + from);
-    V totals[kUnitVectors];
-#pragma GCC unroll 16
-    for (int i = 0; i < kUnitVectors; i++) totals[i] = tile.sum[i].part[0];
-    instruction.add(totals, UnitTerms{row, panel, from, least(length, terms - from)});
-#pragma GCC unroll 16
-    for (int i = 0; i < kUnitVectors; i++) tile.sum[i].part[0] = totals[i];
+    const UnitTerms taken{row, panel, from, least(length, terms - from)};
+    tile.add_instruction(instruction, taken, first_term + from);
   }
   tile.save(saved, first_term + terms);
 }

@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "tasks.h"
+#include "transpose.h"
 
 namespace mpbench {
 
@@ -12,6 +13,7 @@ using Job = Contraction<Real>;
 using State = Sum<V, KernelPlan>;
 template <bool careful, bool may_fail = !careful>
 using Unit = Mac<V, KernelPlan, careful, may_fail>;
+using Stored = Lane<V>::Stored;  // a vector of sums, as float32
 
 constexpr int kWidth = kLanes<V>;
 
@@ -24,6 +26,17 @@ T* thread_scratch() {
   } owner;
   if (!owner.memory) owner.memory = std::aligned_alloc(64, ceil_div(sizeof(T), 64) * 64);
   return static_cast<T*>(owner.memory);
+}
+
+// Calls compute(arguments..., task) of each thread's own Worker. Returns false if memory ran out.
+template <class Worker, class... Arguments>
+bool run_blocks(const Pool& pool, i64 tasks, const Arguments&... arguments) {
+  bool enough_memory = true;
+  run_tasks(pool, tasks, [&](i64 task) {
+    if (Worker* worker = thread_scratch<Worker>()) worker->compute(arguments..., task);
+    else __atomic_store_n(&enough_memory, false, __ATOMIC_RELAXED);
+  });
+  return enough_memory;
 }
 
 // `count` vectors of running sums, held in registers over the terms from `first_term` on.
@@ -50,6 +63,18 @@ struct Tile {
       for (int i = 0; i < count; i++) unit.close_chunk(sum[i], chunk_end / chunk - 1);
       chunk_end = (term / chunk + 1) * chunk;
     }
+  }
+
+  // Adds the terms of a matrix unit's instruction, which start at term number `first`.
+  template <class Instruction, class Terms>
+  MP_INLINE void add_instruction(const Instruction& instruction, const Terms& terms, i64 first) {
+    reach(first);
+    V totals[count];
+#pragma GCC unroll 16
+    for (int i = 0; i < count; i++) totals[i] = sum[i].part[0];
+    instruction.add(totals, terms);
+#pragma GCC unroll 16
+    for (int i = 0; i < count; i++) sum[i].part[0] = totals[i];
   }
 
   // Returns false, and saves nothing, if the result may be wrong.
