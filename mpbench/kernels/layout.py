@@ -7,6 +7,7 @@ import ctypes
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple
 
@@ -72,7 +73,8 @@ def pack_axes(axes: Iterable[Sequence[int]]) -> Axes:
     return packed
 
 
-def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+@lru_cache(maxsize=4096)
+def contiguous_strides(shape: Ints) -> Ints:
     """Returns the strides, in elements, of a row-major tensor of this shape."""
     return tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
 
@@ -188,4 +190,10 @@ SCALING = _struct(
     _fields(Axes, "axes members"),
     _fields(DOUBLE.grid, "grid scale_grid"),
     _fields(ctypes.c_double, "steps if_zero largest"),
+)
+BLOCK_SCALES = _struct(
+    "BlockScales",
+    _fields(_POINTER, "a b"),
+    _fields(_U64, "seed_step"),
+    _fields(Axes, "batch rows columns blocks"),
 )

@@ -218,7 +218,7 @@ def _part(plan: KernelPlan, layout: _Layout, start: int, count: int, length: int
     sizes[axis] += -sizes[axis] % max(layout.block, 1)
     # Only stochastic rounding needs each element's logical index. Without it, more axes merge.
     is_stochastic = plan.computes.element.stochastic
-    logical = contiguous_strides(sizes) if is_stochastic else (0,) * len(sizes)
+    logical = contiguous_strides(tuple(sizes)) if is_stochastic else (0,) * len(sizes)
     by_tensor = layout.source_strides, layout.target_strides, layout.tensor_scale_strides, logical
     strides = list(zip(*by_tensor, strict=True))
     within = strides[axis]
@@ -228,7 +228,7 @@ def _part(plan: KernelPlan, layout: _Layout, start: int, count: int, length: int
     job = SCALING.from_buffer_copy(plan.job)
     job.axes = pack_axes((sizes[i], *strides[i]) for i in order)
     job.members = pack_axes([(length, *within)])
-    in_order = dict(zip(order, contiguous_strides([sizes[i] for i in order]), strict=True))
+    in_order = dict(zip(order, contiguous_strides(tuple(sizes[i] for i in order)), strict=True))
     source_start, target_start, _, logical_start = (start * stride for stride in within)
     scale_strides = tuple(in_order[i] for i in range(len(sizes)))
     return _Part(job, source_start, target_start, logical_start, tuple(sizes), scale_strides)

@@ -1,7 +1,7 @@
 """A convolution, as a kind of product."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import compress
 
@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from mpbench.kernels.launch import Operand
-from mpbench.kernels.layout import Ints, contiguous_strides
+from mpbench.kernels.layout import Ints
 from mpbench.ops import scaled_sums
 from mpbench.ops.conv_loops import Convolution, over_windows, stage
 from mpbench.ops.float32 import direct_convolution
 from mpbench.ops.geometry import ConvGeometry
 from mpbench.ops.passes import BIAS, INPUT, OUTPUT, WEIGHT, Pass, for_pytorch
-from mpbench.ops.product_layer import Arranged, BackwardCall
+from mpbench.ops.product_layer import Arranged, BackwardCall, along_of
+from mpbench.ops.pytorch_conv import pytorch_convolution, row_major, with_extra_padding
 from mpbench.ops.scaled_sums import Factor
 
 
@@ -98,10 +99,9 @@ def arrange_in_groups(role: int, tensor: Tensor, groups: int, axis: int) -> Arra
 
     `axis`, 1 or 2, is where the summed channels are after the split.
     """
-    view = tensor.unflatten(0 if role == WEIGHT else 1, (groups, -1))
+    view = torch.unflatten(tensor, 0 if role == WEIGHT else 1, (groups, -1))
     kept_channels = 1 if axis == 2 else 2
-    arranged = Arranged.of(role, view, axis, channels=(0, kept_channels), is_one_weight=True)
-    return replace(arranged, groups=groups)
+    return Arranged(view, along_of(role, axis, (0, kept_channels), is_one_weight=True), groups)
 
 
 def by_channel(bias: Tensor, out: Tensor) -> Tensor:
@@ -110,11 +110,8 @@ def by_channel(bias: Tensor, out: Tensor) -> Tensor:
 
 
 def pytorch_operand(operand: Operand) -> Tensor:
-    """Returns rounded, contiguous values, since PyTorch adds in another order for channels_last."""
-    tensor = for_pytorch(operand)
-    if tensor.stride() == contiguous_strides(tensor.shape):
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
+    """Returns rounded, contiguous values."""
+    return row_major(for_pytorch(operand))
 
 
 @lru_cache(maxsize=4096)
@@ -126,39 +123,17 @@ def convolution_for(
     return over_windows(x_shape[0], weight_shape, geometry.groups, windows, on_cpu)
 
 
-def _pytorch_arguments(
-    conv: Convolution, x: Tensor
-) -> tuple[Tensor, tuple[Ints, Ints, Ints, bool, Ints, int]]:
-    """Returns the input for `torch.convolution`, and the arguments that follow the bias.
-
-    PyTorch pads both ends alike, so what "same" adds at the far end goes into the input.
-    """
-    extra_padding = []
-    for window in reversed(conv.windows):
-        extra_padding += [0, window.after - window.before]
-    if any(extra_padding):
-        x = torch.nn.functional.pad(x, extra_padding)
-    settings = [(window.stride, window.before, window.dilation) for window in conv.windows]
-    stride, padding, dilation = zip(*settings, strict=True)
-    transposed = False
-    output_padding = (0,) * len(conv.windows)
-    return x, (stride, padding, dilation, transposed, output_padding, conv.groups)
-
-
 def _pytorch_forward(
     conv: Convolution, x: Operand, weight: Operand, bias: Operand | None
 ) -> Tensor:
-    padded, arguments = _pytorch_arguments(conv, pytorch_operand(x))
-    rounded_bias = None if bias is None else pytorch_operand(bias)
-    with direct_convolution(padded.device):
-        out = torch.convolution(padded, pytorch_operand(weight), rounded_bias, *arguments)
-    return out.contiguous()
+    rounded_bias = None if bias is None else for_pytorch(bias)
+    return pytorch_convolution(conv, for_pytorch(x), for_pytorch(weight), rounded_bias)
 
 
 def _pytorch_backward(
     conv: Convolution, gradient: Operand, x: Operand, weight: Operand, wanted: Sequence[bool]
 ) -> list[Tensor]:
-    padded, arguments = _pytorch_arguments(conv, pytorch_operand(x))
+    padded = with_extra_padding(conv, pytorch_operand(x))
     bias_shape = weight.tensor.shape[:1]
     with direct_convolution(padded.device):
         results = torch.ops.aten.convolution_backward(
@@ -166,7 +141,7 @@ def _pytorch_backward(
             padded,
             pytorch_operand(weight),
             bias_shape,
-            *arguments,
+            *conv.pytorch_settings,
             wanted,
         )
     gradients = list(compress(results, wanted))

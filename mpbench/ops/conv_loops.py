@@ -69,19 +69,19 @@ class Convolution:
     windows: tuple[Window, ...]
     groups_last: bool  # stages groups side by side, for the CPU to put them in its vector lanes
 
-    @property
+    @cached_property
     def x_shape(self) -> Ints:
         """The shape of the input, in groups."""
         pixels = [window.inputs for window in self.windows]
         return (self.samples, self.groups, self.group_inputs, *pixels)
 
-    @property
+    @cached_property
     def y_shape(self) -> Ints:
         """The shape of the output, in groups."""
         pixels = [window.outputs for window in self.windows]
         return (self.samples, self.groups, self.group_outputs, *pixels)
 
-    @property
+    @cached_property
     def weight_shape(self) -> Ints:
         """The shape of the weight, in groups."""
         taps = [window.taps for window in self.windows]
@@ -92,6 +92,23 @@ class Convolution:
         """The shape of the output's gradient once it is spread out by the stride, and padded."""
         pixels = [window.padded + window.reach for window in self.windows]
         return (self.samples, self.groups, self.group_outputs, *pixels)
+
+    @cached_property
+    def pytorch_settings(self) -> tuple[Ints, Ints, Ints, bool, Ints, int]:
+        """The arguments of `torch.convolution` that follow the bias."""
+        settings = [(window.stride, window.before, window.dilation) for window in self.windows]
+        stride, padding, dilation = zip(*settings, strict=True)
+        transposed = False
+        output_padding = (0,) * len(self.windows)
+        return stride, padding, dilation, transposed, output_padding, self.groups
+
+    @cached_property
+    def extra_padding(self) -> list[int]:
+        """What the far ends have more than the near ones, as `pad` takes it, or else nothing."""
+        margins = []
+        for window in reversed(self.windows):
+            margins += [0, window.after - window.before]
+        return margins if any(margins) else []
 
     @cached_property
     def output(self) -> StagedLoops:

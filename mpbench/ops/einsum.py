@@ -12,7 +12,7 @@ from mpbench.kernels.layout import Ints
 from mpbench.ops import axes, scaled_sums
 from mpbench.ops.float32 import float32_kernel
 from mpbench.ops.passes import BIAS, INPUT, OUTPUT, WEIGHT, Pass, for_pytorch
-from mpbench.ops.product_layer import Arranged, BackwardCall
+from mpbench.ops.product_layer import Arranged, BackwardCall, along_of
 from mpbench.ops.scaled_sums import Factor
 
 
@@ -68,7 +68,7 @@ class Einsum:
         # A gradient has size 1 along the summed axes, so its blocks run along another.
         block_axes = channels if role == OUTPUT else self.summed
         axis = block_axes[-1] if block_axes else rank - 1
-        return Arranged.of(role, tensor, axis, channels, is_one_matrix(tensor))
+        return Arranged(tensor, along_of(role, axis, channels, is_one_matrix(tensor)))
 
     def broadcast_bias(self, bias: Tensor, out: Tensor) -> Tensor:
         """Returns a view of the bias that broadcasts to the output."""

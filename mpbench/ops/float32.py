@@ -4,7 +4,7 @@ PyTorch's switches belong to the whole process, so each context here puts back w
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -98,9 +98,15 @@ def strict_float32(device: torch.device) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def float32_kernel(device: torch.device) -> Iterator[None]:
+def float32_kernel(device: torch.device) -> AbstractContextManager[None]:
     """Keeps one call to PyTorch in float32, and leaves no trace in the settings."""
+    if may_reduce_precision(device) or torch.is_autocast_enabled(device.type):
+        return _without_reduced_precision(device)
+    return nullcontext()  # the usual case, which every layer pays for
+
+
+@contextmanager
+def _without_reduced_precision(device: torch.device) -> Iterator[None]:
     with full_precision(device), torch.autocast(device.type, enabled=False):
         yield
 

@@ -12,7 +12,7 @@ from mpbench.ops import axes
 from mpbench.ops.einsum import Einsum, is_one_matrix
 from mpbench.ops.float32 import float32_kernel
 from mpbench.ops.passes import BIAS, INPUT, WEIGHT, Pass, for_pytorch
-from mpbench.ops.product_layer import Arranged, BackwardCall
+from mpbench.ops.product_layer import Arranged, BackwardCall, along_of
 from mpbench.ops.scaled_sums import Factor
 
 _NAMES = ("mk", "nk", "mn")
@@ -57,7 +57,7 @@ class Matmul:
     def arrange(self, role: int, tensor: Tensor) -> Arranged:
         """Returns how the elements of an input, a weight or a gradient share scales."""
         last = tensor.dim() - 1
-        return Arranged.of(role, tensor, last, tuple(range(last)), is_one_matrix(tensor))
+        return Arranged(tensor, along_of(role, last, tuple(range(last)), is_one_matrix(tensor)))
 
     def broadcast_bias(self, bias: Tensor, out: Tensor) -> Tensor:
         """Returns a view of the bias that broadcasts to the output."""

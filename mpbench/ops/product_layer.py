@@ -6,6 +6,7 @@ along the summed axis that share a scale.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Protocol
 
 from torch import Tensor
@@ -25,34 +26,31 @@ class Arranged:
     along: Along
     groups: int = 1  # of a convolution, whose input's view is [sample, group, channel, *pixels]
 
-    @classmethod
-    def of(
-        cls, role: int, view: Tensor, axis: int, channels: Ints, is_one_weight: bool
-    ) -> "Arranged":
-        """Gives a weight a scale for each output channel, an input one for each sample.
 
-        A gradient has a single scale.
+@cache
+def along_of(role: int, axis: int, channels: Ints, is_one_weight: bool) -> Along:
+    """Gives a weight a scale for each output channel, an input one for each sample.
 
-        Args:
-            role: `INPUT`, `WEIGHT`, or `OUTPUT` for the gradient that enters.
-            view: The tensor.
-            axis: The axis that blocks run along.
-            channels: The axes that are not summed.
-            is_one_weight: Whether the second factor is a single weight, and not a batch.
-        """
-        if role == WEIGHT:
-            scaled_apart = channels
-        elif role == INPUT and 0 in channels:
-            scaled_apart = (0,)
-        else:
-            scaled_apart = ()
-        along = Along(
-            tuple(other for other in scaled_apart if other != axis),
-            axis,
-            is_weight=role == WEIGHT and is_one_weight,
-            is_second_batch=role == WEIGHT and not is_one_weight,
-        )
-        return cls(view, along)
+    A gradient has a single scale.
+
+    Args:
+        role: `INPUT`, `WEIGHT`, or `OUTPUT` for the gradient that enters.
+        axis: The axis that blocks run along.
+        channels: The axes that are not summed.
+        is_one_weight: Whether the second factor is a single weight, and not a batch.
+    """
+    if role == WEIGHT:
+        scaled_apart = channels
+    elif role == INPUT and 0 in channels:
+        scaled_apart = (0,)
+    else:
+        scaled_apart = ()
+    return Along(
+        tuple(other for other in scaled_apart if other != axis),
+        axis,
+        is_weight=role == WEIGHT and is_one_weight,
+        is_second_batch=role == WEIGHT and not is_one_weight,
+    )
 
 
 @dataclass(frozen=True)
