@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from mpbench.errors import InputError
-from mpbench.formats import KernelFormat
+from mpbench.formats import FLOAT32, KernelFormat
 from mpbench.kernels.arithmetic import Arithmetic
 from mpbench.kernels.cpu import CpuBackend
 from mpbench.kernels.cuda import CudaBackend
@@ -75,7 +75,7 @@ class Operand(NamedTuple):
     def rounded(self, keep_zero_sign: bool = True) -> Tensor:
         """Returns a new tensor of the rounded values, with `tensor`'s strides if that is dense."""
         target = torch.empty_like(self.tensor)
-        self._round_into(target.data_ptr(), target.stride(), keep_zero_sign)
+        self.round_into(target.data_ptr(), target.stride(), keep_zero_sign)
         return target
 
     def staged(self, staging: Staging | None = None) -> "Operand":
@@ -86,16 +86,22 @@ class Operand(NamedTuple):
         if staging.size > self.tensor.numel():
             buffer.fill_(PADDING)
         address = buffer.data_ptr() + ELEMENT_BYTES * staging.start
-        self._round_into(address, staging.strides, keep_zero_sign=False)
+        self.round_into(address, staging.strides, keep_zero_sign=False)
         return Operand(buffer, self.format)
 
-    def _round_into(self, address: int, strides: tuple[int, ...], keep_zero_sign: bool) -> None:
+    def round_into(self, address: int, strides: tuple[int, ...], keep_zero_sign: bool) -> None:
+        """Writes the rounded values from this address on, at these strides."""
         source = self.tensor
         if not source.numel():
             return
         plan = rounding_plan(self.format)
         job = rounding_job(plan, source, address, strides, self.seed, keep_zero_sign)
         backend_of(source.device).round(plan, job, source.device)
+
+
+def copy_into(target: Tensor, source: Tensor) -> None:
+    """Copies float32 values, several times as fast as PyTorch does where the layouts differ."""
+    Operand(source, FLOAT32).round_into(target.data_ptr(), target.stride(), keep_zero_sign=True)
 
 
 def combine(

@@ -220,7 +220,7 @@ def _part(plan: KernelPlan, layout: _Layout, start: int, count: int, length: int
     is_stochastic = plan.computes.element.stochastic
     logical = contiguous_strides(tuple(sizes)) if is_stochastic else (0,) * len(sizes)
     by_tensor = layout.source_strides, layout.target_strides, layout.tensor_scale_strides, logical
-    strides = list(zip(*by_tensor, strict=True))
+    strides: list[Ints] = list(zip(*by_tensor, strict=True))
     within = strides[axis]
     sizes[axis] = count
     strides[axis] = tuple(length * stride for stride in within)

@@ -157,6 +157,27 @@ def _terms_are_values_of_sum(arithmetic: Arithmetic) -> bool:
     return arithmetic.term_bits <= total.precision and arithmetic.term_step >= total.step_exponent
 
 
+def terms_exact_in_float32(arithmetic: Arithmetic, terms: int) -> int:
+    """Returns how many of a sum's terms any float32 kernel adds exactly, or 0 if the sum may round.
+
+    In fixed point, a sum that holds `terms` times the largest product never rounds or overflows, so
+    it has no order. Any partial sum is a multiple of the products' step, and float32 holds 2^24 of
+    those. Its intN stages must be resolved, and it must have no bias.
+    """
+    spec = arithmetic.spec
+    if type(spec.multiplier) is not ExactMultiplier or type(spec.accumulator) is not SequentialSum:
+        return 0
+    a, b, total = arithmetic.a, arithmetic.b, arithmetic.sum
+    if not all(isinstance(part, FloatFormat) and part.has_integer_codes for part in (a, b, total)):
+        return 0
+    largest_product = max(a.largest, -a.lowest) * max(b.largest, -b.lowest)
+    if arithmetic.product_step < total.step_exponent:
+        return 0
+    if terms * largest_product > min(total.largest, -total.lowest):
+        return 0
+    return int(2.0 ** (FLOAT.precision + arithmetic.product_step) // largest_product)
+
+
 def rounding_fits_float32(target: KernelFormat) -> bool:
     """Whether float32 lanes round a float32 tensor to this format exactly."""
     if isinstance(target, TableFormat):  # which only compares

@@ -104,6 +104,10 @@ class Intercepted(Pass):
             run.spec, run.formats, run.starts, run.seed, compute=compute, note_scales=note_scales
         )
 
+    def may_join_contractions(self, device: torch.device) -> bool:
+        """Says no, since `compute` must see each."""
+        return False
+
     def apply_scales(self, sums: Tensor, scales: Tensor) -> None:
         """Shows the scales to `note_scales`, and applies them."""
         if self.note_scales:

@@ -11,15 +11,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from mpbench.errors import InputError
 from mpbench.formats import Format, Scale
 from mpbench.formats.base import abridged
-from mpbench.kernels.launch import PADDING, Operand
+from mpbench.kernels.launch import PADDING, Operand, copy_into
 from mpbench.kernels.layout import Ints
 from mpbench.kernels.product_tables import coded_operand
-from mpbench.ops import axes, block_scaled_sums
+from mpbench.ops import axes, block_scaled_sums, block_sums, whole_sums
 from mpbench.ops.conv_loops import FIRST_SPATIAL, Convolution
 from mpbench.ops.passes import INPUT, OUTPUT, SEEDS_PER_CALL, WEIGHT, Pass
 from mpbench.ops.scales import Along, Scaled, has_channel_scales, in_blocks, split
@@ -96,7 +95,7 @@ class Factor:
 
 def contract(this_pass: Pass, role: int, a: Factor, b: Factor, shape: Ints) -> Tensor:
     """Multiplies two tensors of one rank, and sums over the axes that have size 1 in `shape`."""
-    sizes = torch.broadcast_shapes(a.tensor.shape, b.tensor.shape)
+    sizes = np.broadcast_shapes(a.tensor.shape, b.tensor.shape)
     summed = [axis for axis, size in enumerate(sizes) if shape[axis] == 1 and size > 1]
     kept = tuple(axis for axis in range(len(shape)) if axis not in summed)
     samples = (0,) if 0 in kept and role == OUTPUT else ()
@@ -112,6 +111,14 @@ def contract(this_pass: Pass, role: int, a: Factor, b: Factor, shape: Ints) -> T
         return factor.viewed(expanded).split(kept, samples, block_axis, block)
 
     scaled_a, scaled_b = split_factor(a), split_factor(b)
+    out_shape = [size if axis in kept else 1 for axis, size in enumerate(sizes)]
+    length = whole_sums.part_length(this_pass, a.format, b.format, block_axis_size, a.tensor.device)
+    if length and len(summed) <= 1:
+        out = whole_sums.multiply(
+            this_pass, scaled_a.elements, scaled_b.elements, block_axis + 1, length
+        )
+        this_pass.apply_scales(out, (scaled_a.scale * scaled_b.scale).float())
+        return out.view(out_shape).expand(shape)
     if block_scaled_sums.applies_block_scales(this_pass.spec):
         this_pass, places = _for_block_scaled_unit(this_pass, a, b, block_axis_size)
         scaled_a = block_scaled_sums.packed(scaled_a, a.format, block_axis + 1, places)
@@ -125,15 +132,35 @@ def contract(this_pass: Pass, role: int, a: Factor, b: Factor, shape: Ints) -> T
         within_block=block_axis + 1,
         has_blocks=block > 0,
     )
-    out_shape = [size if axis in kept else 1 for axis, size in enumerate(sizes)]
     return out.view(out_shape).expand(shape)
 
 
 def conv_output(this_pass: Pass, conv: Convolution, x: Factor, weight: Factor) -> Tensor:
     """Returns a convolution's output, with no bias."""
-    padded = x.viewed(_padded(x, conv))
+    taps = math.prod(conv.weight_shape[FIRST_SPATIAL:])
+    terms = conv.group_inputs * taps
+    length = whole_sums.part_length(this_pass, x.format, weight.format, terms, x.tensor.device)
+    # An input's random bits depend on its place among the padding.
+    if length >= taps and not x.format.stochastic:
+        return _whole_conv_output(this_pass, conv, x, weight, channels=length // taps)
+    padded = x.viewed(_padded(x, conv, conv.groups_last))
     slides = [(window.stride, window.outputs) for window in conv.windows]
     return _correlate(this_pass, OUTPUT, conv, padded, weight, slides).flatten(1, 2)
+
+
+def _whole_conv_output(
+    this_pass: Pass, conv: Convolution, x: Factor, weight: Factor, channels: int
+) -> Tensor:
+    """Returns the output from sums that never round, over so many input channels at a time."""
+    x = x.in_groups(x.tensor.reshape(conv.x_shape), group_axis=1, group_channels=conv.group_inputs)
+    weight = weight.viewed(weight.tensor.reshape(conv.weight_shape))
+    inputs = x.split(channels=(), samples=(0,), axis=2, block=0)
+    weights = weight.split(channels=(0, 1), samples=(), axis=2, block=0)
+    elements = inputs.elements.squeeze(2), weights.elements.squeeze(2)
+    out = whole_sums.convolve(this_pass, conv, *elements, channels)
+    scales = inputs.scale.squeeze(2) * weights.scale.squeeze((2, 3))
+    this_pass.apply_scales(out, scales.float())
+    return out.flatten(1, 2)
 
 
 def conv_input_gradient(
@@ -154,6 +181,8 @@ def conv_input_gradient(
     spread[tuple(spread_positions)] = gradient.tensor.reshape(conv.y_shape)
     pixel_axes = list(range(FIRST_SPATIAL, spread.dim()))
     mirrored = spread.flip(pixel_axes)[tuple(inside)]
+    if conv.groups_last:
+        mirrored = _groups_last(mirrored, group_axis=1)
     slides = [(1, window.inputs) for window in conv.windows]
     out = _correlate(this_pass, INPUT, conv, gradient.viewed(mirrored), weight, slides)
     return out.flip(pixel_axes).flatten(1, 2)
@@ -179,12 +208,29 @@ def conv_weight_gradient(this_pass: Pass, conv: Convolution, gradient: Factor, x
     return contract(this_pass, WEIGHT, gradient, x, shape)
 
 
-def _padded(x: Factor, conv: Convolution) -> Tensor:
+def _groups_last(tensor: Tensor, group_axis: int) -> Tensor:
+    """Returns a copy whose groups lie side by side."""
+    copy = tensor.new_empty(tensor.movedim(group_axis, -1).shape).movedim(-1, group_axis)
+    copy_into(copy, tensor)
+    return copy
+
+
+def _padded(x: Factor, conv: Convolution, groups_last: bool = False) -> Tensor:
     """Pads an input. A table multiplier takes the padding as it does any other zero."""
-    margins = []
-    for window in reversed(conv.windows):
-        margins += [window.before, window.after]
-    return pad(x.tensor.reshape(conv.x_shape), margins, value=0 if x.is_coded else PADDING)
+    tensor = x.tensor.reshape(conv.x_shape)
+    shape = (*conv.x_shape[:FIRST_SPATIAL], *(window.padded for window in conv.windows))
+    if shape == conv.x_shape and not groups_last:
+        return tensor
+    filling = 0 if x.is_coded else PADDING
+    if groups_last:
+        padded = tensor.new_full((shape[0], *shape[2:], conv.groups), filling).movedim(-1, 1)
+    else:
+        padded = tensor.new_full(shape, filling)
+    inside = padded
+    for axis, window in enumerate(conv.windows, FIRST_SPATIAL):
+        inside = inside.narrow(axis, window.before, window.inputs)
+    copy_into(inside, tensor)
+    return padded
 
 
 def _patches(x: Tensor, conv: Convolution, slides: _Slides) -> Tensor:
@@ -223,6 +269,8 @@ def _correlate(
         return tensor[sample_and_channels + (None,) * len(slides)]
 
     weight = weight.viewed(weight.tensor.reshape(conv.weight_shape))
+    if conv.groups_last:
+        weight = weight.viewed(_groups_last(weight.tensor, group_axis=0))
     x = x.in_groups(x.tensor, group_axis=1, group_channels=x.tensor.shape[2])
     block = _common_block(x, weight)
     scaled_x = x.split(channels=(), samples=(0,), axis=2, block=block)
@@ -277,11 +325,13 @@ def _sum(
     Without blocks that is one sum, as it is in a unit that applies their scales. Otherwise each
     block's sum is scaled, and these are added in order, in float32.
     """
-    sizes = torch.broadcast_shapes(a.elements.shape, b.elements.shape)
+    sizes = np.broadcast_shapes(a.elements.shape, b.elements.shape)
     summed = (*across_blocks, within_block)
     shape = tuple(1 if axis in summed else size for axis, size in enumerate(sizes))
     is_one_sum = not has_blocks or block_scaled_sums.applies_block_scales(this_pass.spec)
     block_axes = [] if is_one_sum else across_blocks
+    if block_axes and block_sums.applies(this_pass, a, b, within_block):
+        return block_sums.sum_blocks(this_pass, role, a, b, block_axes, within_block, shape)
     total = None
     # With no axes, ndindex gives one empty index.
     for number, index in enumerate(np.ndindex(*(sizes[axis] for axis in block_axes))):
