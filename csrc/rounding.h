@@ -302,13 +302,20 @@ struct CodeRange {
   }
 };
 
+// A float32 value over a scale of 28 bits at most is either a number of 24 bits, or more than 2^-52
+// of itself from any. So the quotient in float64 decides each rounding to 22 bits or fewer as the
+// exact one does. It does not decide one by random bits, or by a table's longer thresholds.
+template <class S>
+constexpr bool kPlainQuotient = S::mode != Mode::Stochastic&& S::mode != Mode::Listed;
+
 // One element of a rounding pass; `index` is its place in the source tensor's logical order.
 template <class S, Operation operation, bool has_zero_point = false, class V>
 MP_INLINE V round_element(const Grid<Scalar<V>>& grid, V source, V other, u64 seed, Bits<V> index,
                           bool keep_zero_sign, CodeRange<V> codes = CodeRange<V>()) {
   Bits<V> random{};
   if constexpr (S::mode == Mode::Stochastic) random = random_word(seed, index);
-  const V x = operate<operation>(source, other);
+  const bool is_plain = operation >= Operation::Scale && kPlainQuotient<S> && grid.man < 22;
+  const V x = is_plain ? source / other : operate<operation>(source, other);
   V rounded = Rounder<V, S, true>{grid}.round(x, random);
   rounded = keep_zero_sign ? add_sign(rounded, x) : rounded + V{};
   if constexpr (has_zero_point) rounded = codes.limit(rounded);

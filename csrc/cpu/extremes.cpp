@@ -1,6 +1,7 @@
 // Finds the range of each group of a tensor's elements. A slice is a stretch of a group's members.
 #include "strided.h"
 #include "tasks.h"
+#include "transpose.h"
 
 namespace mpbench {
 namespace {
@@ -36,11 +37,14 @@ void along_members(const Extremes& job, const Slice& slice, const float* source,
       even.take(load_strided<Floats>(row + at * step, step, least<i64>(kWidth, length - at)));
   };
   for_each_stretch(job.members, slice.begin, slice.end, take_row);
-  const Floats lows = lesser(even.low, odd.low), highs = greater(even.high, odd.high);
-  float low = 0, high = 0;
-  for (int i = 0; i < kWidth; i++)
-    low = least(low, lows[i]), high = high > highs[i] ? high : highs[i];
-  slice.save(job, group, low, high);
+  Floats low = lesser(even.low, odd.low), high = greater(even.high, odd.high);
+  constexpr auto lanes = std::make_integer_sequence<int, kWidth>{};
+  MP_UNROLL
+  for (int left = kWidth; left > 1; left /= 2) {
+    low = lesser(zip<0>(low, low, lanes), zip<kWidth / 2>(low, low, lanes));
+    high = greater(zip<0>(high, high, lanes), zip<kWidth / 2>(high, high, lanes));
+  }
+  slice.save(job, group, low[0], high[0]);
 }
 
 // With the lanes along `count` groups that lie side by side, as channels do when they come last.
