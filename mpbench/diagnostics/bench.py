@@ -24,23 +24,35 @@ from mpbench.models.timm_models import TimmModel
 from mpbench.ops.float32 import strict_float32
 
 Shape = tuple[int, int, int]  # of a matrix product: its rows, terms and columns
+Targets = dict[str, tuple[float, float]]
 
 PRODUCT = (1024, 576, 1024)
 GPU_PRODUCT = (8192, 4608, 8192)
 RESNET = "resnet18.a1_in1k"
 MOBILENET = "mobilenetv3_small_100.lamb_in1k"
+MOBILENETS = ("mobilenetv2_100.ra_in1k", MOBILENET)
 _IMAGE_SIZE = (3, 224, 224)
 _CLASSES = 1000
 _LOSS_SCALE = 1024
+_OUTLIER = 20
 
 # How many times slower than float32 each spec may be on a CPU with AVX2, and the aim.
-_PRODUCT_TARGETS: dict[str, tuple[float, float]] = {
-    "e4m2": (6, 4),
-    "e5m10": (6, 4),
-    "e8m7": (6, 4),
+_PRODUCT_TARGETS: Targets = {
+    **dict.fromkeys(["e4m2", "e5m10", "e8m7"], (5, 3)),
     "e4m3fn/fp16": (4, 3),
     "e4m3fn/e6m5:sr": (25, 12),
+    "e5m10:sr": (16, 10),
     "e8m15:rz": (60, 25),
+    "int8/int32": (1.8, 0.8),
+    "int8/int16": (4, 2),
+    "mxfp4/fp16": (5, 3),
+}
+_MOBILE_TARGETS: Targets = {
+    "e5m10": (2.3, 1.5),
+    **dict.fromkeys(["int8", "mxfp4", "nvfp4"], (2, 1.3)),
+    "int8/int32": (2.5, 1.5),
+    "e4m3fn:scaled/h100": (4, 2.5),
+    "mxfp4/fp16": (5, 3),
 }
 # The formats that are timed with /fp32, where PyTorch makes the sums.
 _ON_PYTORCH = (
@@ -49,8 +61,10 @@ _ON_PYTORCH = (
     *("mxint8", "nvfp4", "uint8row", "uint4row"),
 )
 _CODEBOOK = "bench_codebook"  # of 256 values, as a user might register
-# How many times slower than float32 ResNet-18 may be on a CPU, and the aim.
-_OWN_ARITHMETIC_TARGETS: dict[str, tuple[float, float]] = {
+_RESNET_TARGETS: Targets = {
+    "e5m10": (2.5, 1.5),
+    "int8/int32": (1.6, 1),
+    "mxfp4/fp16": (4, 2),
     **dict.fromkeys(["posit8/fp32", "nf4", f"{_CODEBOOK}/fp32"], (2, 1.3)),
     **dict.fromkeys(["int8/mitchell/int32", "e4m3fn/exact", "e5m10:tree16"], (10, 4)),
     **dict.fromkeys(["posit8", "fp16/mi300"], (25, 8)),
@@ -98,13 +112,19 @@ class Benchmark:
     def _main_targets(self) -> Iterator[Comparison]:
         for spec, (at_most, aim) in _PRODUCT_TARGETS.items():
             yield replace(self._product(spec, PRODUCT), at_most=at_most, aim=aim)
-        yield replace(self._model(RESNET, batch_size=8), at_most=4.5, aim=2.5)
-        yield replace(self._model(MOBILENET, batch_size=8, repeat=3), at_most=3, aim=2)
-        yield replace(self._model(RESNET, batch_size=8, training=True), at_most=6, aim=4)
+        small_product = self._product("e5m10", (64, 128, 96), repeat=50)
+        yield replace(small_product, at_most=5, aim=3)
         yield replace(self._rounding(), at_most=1.5, aim=1.1)
         mpbench.register_format(_CODEBOOK, values=2 * torch.linspace(-1, 1, 256) ** 3)
-        for spec, (at_most, aim) in _OWN_ARITHMETIC_TARGETS.items():
+        for spec, (at_most, aim) in _RESNET_TARGETS.items():
             yield replace(self._model(RESNET, batch_size=8, spec=spec), at_most=at_most, aim=aim)
+        yield replace(self._model(RESNET, batch_size=8, training=True), at_most=6, aim=4)
+        for name in MOBILENETS:
+            mobile = partial(self._model, name, batch_size=8, repeat=2)
+            for spec, (at_most, aim) in _MOBILE_TARGETS.items():
+                yield replace(mobile(spec=spec), at_most=at_most, aim=aim)
+            yield replace(mobile(ops="all"), at_most=4, aim=2.5)
+            yield replace(mobile(spec="fp8-hybrid/e6m9", training=True), at_most=4, aim=2.5)
 
     def _other_formats(self) -> Iterator[Comparison]:
         for spec in ("fp16/a100", "e4m3fn/h100"):
@@ -116,7 +136,6 @@ class Benchmark:
     def _cpu_only(self) -> Iterator[Comparison]:
         yield self._model(RESNET, batch_size=1, repeat=3)
         yield self._model(MOBILENET, batch_size=1, repeat=3)
-        yield self._product("e5m10", (64, 128, 96), repeat=50)
         if torch.get_num_threads() > 1:
             yield self._second_thread()
         for spec in ("e4m2", "e5m10", "e8m7"):
@@ -146,6 +165,8 @@ class Benchmark:
 
     def _matmul(self, spec: str, shape: Shape) -> Work:
         a, b = self._factors(shape)
+        if spec == "int8/int16":  # one outlier for each scale makes codes that seldom saturate it
+            a[:, 0] = b[1] = _OUTLIER
         return partial(mpbench.matmul, a, b, spec)
 
     def _float32_matmul(self, shape: Shape) -> Work:
@@ -176,19 +197,21 @@ class Benchmark:
         training: bool = False,
         repeat: int = 1,
         spec: str = "e5m10",
+        ops: str | None = None,
     ) -> Comparison:
         model, note = self._load(name)
         model.to(self.stopwatch.device).train(training)
         images = self._random(batch_size, *_IMAGE_SIZE)
         step = _training_step if training else _inference
-        simulated_step = step(mpbench.convert(model, spec), images)
+        simulated_step = step(mpbench.convert(model, spec, ops=ops), images)
         float32_step = step(copy.deepcopy(model), images)
         seconds, float32_seconds = self.stopwatch.in_turns(
             simulated_step, float32_step, repeat=repeat
         )
         family = name.partition(".")[0].removesuffix("_100")
         kind = "training" if training else "inference"
-        work = f"{family} {kind}, batch {batch_size}, {spec}{note}"
+        with_ops = f" with ops={ops}" if ops else ""
+        work = f"{family} {kind}, batch {batch_size}, {spec}{with_ops}{note}"
         rate = f"{batch_size / seconds:,.1f} images/s"
         return Comparison(work, "float32", seconds / float32_seconds, rate)
 
