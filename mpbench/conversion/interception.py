@@ -33,6 +33,7 @@ Kwargs = dict[str, Any]
 
 # Every spec covers these. A lookup in a table goes with the products, as it too reads weights.
 _PRODUCTS_AND_LOOKUPS = DEFAULT_KINDS
+_SEQUENCES = (list, tuple)
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}  # which PyTorch accepts too
 
 
@@ -271,8 +272,8 @@ def _tensors_in(args: Args, kwargs: Kwargs) -> list[Tensor]:
     """Lists the tensors among a call's arguments, and in those that are lists or tuples."""
     tensors = []
     for value in (*args, *kwargs.values()):
-        if isinstance(value, Tensor):
+        if isinstance(value, _SEQUENCES):
+            tensors += [item for item in value if isinstance(item, Tensor)]
+        elif isinstance(value, Tensor):
             tensors.append(value)
-        elif isinstance(value, list | tuple):
-            tensors.extend(item for item in value if isinstance(item, Tensor))
     return tensors
