@@ -191,14 +191,20 @@ def conv_input_gradient(
 def conv_weight_gradient(this_pass: Pass, conv: Convolution, gradient: Factor, x: Factor) -> Tensor:
     """Returns the gradient of a convolution's weight, as [group, output channel, the rest, 1].
 
-    Blocks run along the samples and pixels as one axis, so each tap's input is copied out.
+    Blocks run along the samples and pixels as one axis, so each tap's input is copied out, unless
+    it would be rounded alike for every tap.
     """
     slides = [(window.stride, window.outputs) for window in conv.windows]
+    terms = conv.samples * math.prod(conv.y_shape[FIRST_SPATIAL:])
+    on_pytorch = whole_sums.part_length(
+        this_pass, gradient.format, x.format, terms, x.tensor.device
+    )
+    if not on_pytorch and _taps_round_alike(conv, gradient, x):
+        return _weight_gradient_over_windows(this_pass, conv, gradient, x, slides)
     patches = _patches(_padded(x, conv), conv, slides)
     first_tap_axis = FIRST_SPATIAL + len(slides)
     pixel_axes = range(FIRST_SPATIAL, first_tap_axis)
     tap_axes = range(first_tap_axis, patches.dim())
-    terms = conv.samples * math.prod(conv.y_shape[FIRST_SPATIAL:])
     columns = patches.permute(1, 2, *tap_axes, 0, *pixel_axes).reshape(conv.groups, 1, -1, terms)
     rows = gradient.tensor.reshape(conv.y_shape).movedim(0, 2).reshape(conv.groups, -1, 1, terms)
     shape = (conv.groups, conv.group_outputs, columns.shape[2], 1)
@@ -206,6 +212,49 @@ def conv_weight_gradient(this_pass: Pass, conv: Convolution, gradient: Factor, x
     gradient = gradient.in_groups(rows, group_axis=0, group_channels=conv.group_outputs)
     x = x.in_groups(columns, group_axis=0, group_channels=conv.x_shape[2])
     return contract(this_pass, WEIGHT, gradient, x, shape)
+
+
+def _taps_round_alike(conv: Convolution, gradient: Factor, x: Factor) -> bool:
+    """Tells whether the factors may be rounded where they lie, before any window slides over them.
+
+    An element's block and random bits would depend on its tap, and a range on the pixels skipped.
+    """
+    if _common_block(gradient, x) or gradient.format.stochastic or x.format.stochastic:
+        return False
+    return all(window.dilation == 1 and window.stride <= window.taps for window in conv.windows)
+
+
+def _weight_gradient_over_windows(
+    this_pass: Pass, conv: Convolution, gradient: Factor, x: Factor, slides: _Slides
+) -> Tensor:
+    """Views both factors as [group, output channel, input channel, *taps, sample, *pixels]."""
+    rank = len(slides)
+    inputs = _padded(x, conv, conv.groups_last)
+    for axis, window in enumerate(conv.windows, FIRST_SPATIAL):
+        inputs = inputs.narrow(axis, 0, (window.outputs - 1) * window.stride + window.taps)
+    outputs = gradient.tensor.reshape(conv.y_shape)
+    if conv.groups_last:
+        outputs = _groups_last(outputs, group_axis=1)
+
+    def split_factor(factor: Factor, view: Tensor) -> Scaled:
+        grouped = factor.in_groups(view, group_axis=1, group_channels=view.shape[2])
+        return grouped.split(channels=(), samples=(), axis=2, block=0)
+
+    def view_gradient(tensor: Tensor) -> Tensor:
+        by_group = tensor.squeeze(2).movedim(0, 2)
+        return by_group[(slice(None),) * 2 + (None,) * (1 + rank)]
+
+    def view_input(tensor: Tensor) -> Tensor:
+        pixel_axes, tap_axes = range(4, 4 + rank), range(4 + rank, 4 + 2 * rank)
+        return _patches(tensor, conv, slides).permute(1, 2, 3, *tap_axes, 0, *pixel_axes)
+
+    a, b = (
+        split_factor(gradient, outputs).map(view_gradient),
+        split_factor(x, inputs).map(view_input),
+    )
+    *outer, last = range(3 + rank, 4 + 2 * rank)
+    out = _sum(this_pass, WEIGHT, a, b, across_blocks=outer, within_block=last, has_blocks=False)
+    return out.view(conv.groups, conv.group_outputs, -1, 1)
 
 
 def _groups_last(tensor: Tensor, group_axis: int) -> Tensor:
