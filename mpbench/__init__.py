@@ -86,7 +86,9 @@ let_old_pickles_open()
 def __getattr__(name: str) -> Any:
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'mpbench' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"mpbench.{_MODULE_OF[name]}"), name)
+    value = getattr(importlib.import_module(f"mpbench.{_MODULE_OF[name]}"), name)
+    globals()[name] = value  # so that later uses do not come here
+    return value
 
 
 def __dir__() -> list[str]:

@@ -1,5 +1,7 @@
 """Rounding, products and convolutions in a spec, with the signatures of PyTorch's own."""
 
+from functools import lru_cache
+
 from torch import Tensor
 
 from mpbench.errors import InputError
@@ -11,6 +13,8 @@ from mpbench.ops.library import conv_op, linear_op, transposed_op
 from mpbench.ops.matmul import MATMUL
 from mpbench.ops.precision import Precision, round_to
 from mpbench.ops.transposed import TransposedConv
+
+_precision_of_text = lru_cache(maxsize=256)(Precision.parse)  # parsing outlasts a small product
 
 
 def quantize(x: Tensor, spec: Number) -> Tensor:
@@ -117,7 +121,8 @@ def matmul(
         >>> matmul(torch.ones(20), torch.ones(20), "e4m2")  # 8 + 1 rounds back to 8
         tensor(8.)
     """
-    precision = Precision.parse(spec, backward)
+    is_text = isinstance(spec, str) and isinstance(backward, str | None)
+    precision = (_precision_of_text if is_text else Precision.parse)(spec, backward)
     a, b, initial = as_float32(a, b, initial)
     a, b, _ = precision.prepare(a, b, None)  # `initial` is not rounded as a bias
     return _product(precision, a, b, initial, starts=initial is not None)
