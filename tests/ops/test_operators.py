@@ -187,6 +187,14 @@ def test_softmax_rounds_where_the_manual_says(spec, device):
     assert_equal_to(results, [out, ref.add(gradient, -spread)])
 
 
+@pytest.mark.parametrize("spec", SPECS)
+def test_global_pooling_is_the_mean_of_each_channel(spec, device):
+    ref = Reference(spec)
+    inputs = torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
+    _, results = run(nn.AdaptiveAvgPool2d(1), spec, inputs, device=device)
+    assert_equal_to(results[:1], [ref.mean(ref.enter(inputs), (2, 3))])
+
+
 def outputs_reading(position):
     """Lists the outputs that read a position, with a kernel of 3, stride 2 and padding 1."""
     return [output for output in range(3) if abs(2 * output - position) <= 1]

@@ -92,8 +92,15 @@ class _Average:
     divisors: Tensor
 
     def forward(self, steps: Steps, x: Tensor) -> tuple[Tensor, Saved]:
-        sums = _sum_terms(steps, _gather(x, self.axes, _inputs_of_outputs), self.axes)
+        sums = _sum_terms(steps, self._windows_of(x), self.axes)
         return steps.divide(sums, self.divisors), ()
+
+    def _windows_of(self, x: Tensor) -> Tensor:
+        if any(axis.windows != (range(axis.inputs),) for axis in self.axes):
+            return _gather(x, self.axes, _inputs_of_outputs)
+        # In global pooling the one window is the input itself.
+        sizes = [size for axis in self.axes for size in (1, axis.inputs)]
+        return x.view(*x.shape[: -len(self.axes)], *sizes)
 
     def backward(self, steps: Steps, gradient: Tensor) -> list[Tensor]:
         shares = steps.divide(gradient, self.divisors)
