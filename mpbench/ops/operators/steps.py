@@ -7,6 +7,7 @@ result is rounded.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Protocol
 
 import torch
@@ -101,10 +102,7 @@ class Steps:
         """Returns one sum over `axes`, in their order. The axes stay, with size 1."""
         if self.spec.sum is None:
             return x.contiguous().sum(list(axes), keepdim=True) if axes else x.clone()
-        # The sum runs as an einsum of x and 1.
-        # Rounding x, and its product with 1, to a format that holds it changes nothing.
-        holding = _format_holding([*self.operands, self.spec.sum])
-        spec = Spec(holding, RoundedMultiplier(holding), self.spec.accumulator)
+        spec = _summing_spec(self)
         ones = x.new_ones([1] * x.dim())
         summed = [axis % x.dim() for axis in axes]
         return einsum_op(x, ones, None, spec.key, spec.key, draw_seed(spec.stochastic), summed)
@@ -195,6 +193,17 @@ def _safe_to_keep(tensor: Tensor | None, operands: Sequence[Tensor | None]) -> T
 def _combine(operation: Operation, a: Tensor, b: Tensor, target: KernelFormat) -> Tensor:
     a, b = torch.broadcast_tensors(a, b)
     return combine_op(operation, a, b, target.key, draw_seed(target.stochastic))
+
+
+@lru_cache(maxsize=1024)
+def _summing_spec(steps: Steps) -> Spec:
+    """Returns the spec under which an einsum of x and 1 is the sum of x.
+
+    Rounding x, and its product with 1, to a format that holds it changes nothing.
+    """
+    assert steps.spec.sum is not None
+    holding = _format_holding([*steps.operands, steps.spec.sum])
+    return Spec(holding, RoundedMultiplier(holding), steps.spec.accumulator)
 
 
 def _format_holding(formats: Sequence[Format]) -> KernelFormat:
