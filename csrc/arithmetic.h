@@ -2,6 +2,7 @@
 #pragma once
 
 #include "exact_sum.h"
+#include "fusion.h"
 #include "matrix_unit.h"
 #include "scales.h"
 #include "tables.h"

@@ -128,6 +128,20 @@ struct Rounding {
   Real top_code;
 };
 
+// target = source, rounded to the operands' format and taken through a chain of steps. See
+// csrc/fusion.h. Normalise has four others, `other_gap` apart, and LookUp's other is its table.
+enum class Chain { Add, Multiply, Normalise, LookUp };
+
+template <class Real>
+struct Fusing {
+  const float* source;
+  float* target;
+  const float* other;
+  i64 other_gap;
+  Axes axes;
+  Grid<Real> operand, sum;
+};
+
 // The lowest and the highest finite value in each of a group's slices, or zero if that is further
 // out. Which members make up a slice is the kernel's choice.
 struct Extremes {

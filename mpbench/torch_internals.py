@@ -87,6 +87,7 @@ else:
 # What `torch.backends.cudnn.conv.fp32_precision` and its kin call, with a backend and an operator.
 get_fp32_precision: Callable[[str, str], str] = _find("torch._C._get_fp32_precision_getter")
 set_fp32_precision: Callable[[str, str, str], None] = _find("torch._C._set_fp32_precision_setter")
+count_dispatch_modes: Callable[[], int] = _find("torch._C._len_torch_dispatch_stack")
 
 _get_cudnn_enabled = _find("torch._C._get_cudnn_enabled")
 _set_cudnn_enabled = _find("torch._C._set_cudnn_enabled")

@@ -229,6 +229,20 @@ template <class V>
 MP_INLINE V to_float32(V x) {
   return widen(narrow(x));
 }
+
+// Rounds to IEEE's binary16, ties to even, where the processor has an instruction for that.
+#if defined(MP_AVX512)
+#define MP_HAS_FLOAT16
+MP_INLINE Floats to_float16(Floats x) {
+  return _mm512_cvtph_ps(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+#elif defined(MP_AVX2) && defined(__F16C__)
+#define MP_HAS_FLOAT16
+MP_INLINE Floats to_float16(Floats x) {
+  return _mm256_cvtph_ps(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+#endif
+
 MP_INLINE Integers to_tally(Floats x) { return __builtin_convertvector(x, Integers); }
 MP_INLINE Floats from_tally(Integers x) { return __builtin_convertvector(x, Floats); }
 

@@ -9,7 +9,7 @@ while `sum` and the vector `norm` are `elementwise`; the kind `norm` is for norm
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from types import FunctionType
 from typing import Any
@@ -79,7 +79,8 @@ def _out_of_place_name(name: str) -> str:
 
 def _look_up(function: Function, name: str) -> Handler | None:
     if name in _POINTWISE_KINDS:
-        return Handler(_POINTWISE_KINDS[name], partial(_pointwise, function))
+        kind = _POINTWISE_KINDS[name]
+        return Handler(kind, partial(_activate if kind == "activation" else _pointwise, function))
     if isinstance(function, FunctionType):  # written in Python
         if name in _OPENED_KINDS:
             return Handler(_OPENED_KINDS[name], composites.opened(function), composite=True)
@@ -111,6 +112,31 @@ def _pointwise(function: Function, precision: Precision, *args: Any, **kwargs: A
         return function(*positional, **arguments)
 
     return elementwise.evaluate(precision, call_on, *operands.values())
+
+
+@dataclass(frozen=True)
+class _Activation:
+    """A function of one tensor, with its other arguments."""
+
+    function: Function
+    args: tuple[Any, ...] = field(compare=False)
+    kwargs: dict[str, Any] = field(compare=False)
+    settings: str  # those arguments as text, which tells -0.0 from 0.0
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.function(x, *self.args, **self.kwargs)
+
+
+def _activate(function: Function, precision: Precision, *args: Any, **kwargs: Any) -> Tensor:
+    """Evaluates an activation, which can be tabled if its settings are plain numbers or text."""
+    settings = args[1:]
+    is_plain = all(
+        type(value) in (bool, int, float, str) for value in (*settings, *kwargs.values())
+    )
+    if not (is_plain and args and isinstance(args[0], Tensor)):
+        return _pointwise(function, precision, *args, **kwargs)
+    activation = _Activation(function, settings, kwargs, repr((settings, kwargs)))
+    return elementwise.activate(precision, activation, args[0])
 
 
 def _divide(precision: Precision, *args: Any, rounding_mode: Any = None, **kwargs: Any) -> Tensor:

@@ -40,6 +40,10 @@ class CpuBackend:
         """Runs a contraction's job for each block, and adds the sums times their scales."""
         self._run("cpu/block_sums.cpp", plan, job, scales)
 
+    def fuse(self, plan: KernelPlan, job: ctypes.Structure, device: torch.device) -> None:
+        """Runs a chain of steps, and returns when it is done."""
+        self._run("cpu/fuse.cpp", plan, job)
+
     def find_extremes(self, plan: KernelPlan, job: ctypes.Structure, device: torch.device) -> None:
         """Runs a job that finds extremes, and returns when it is done."""
         self._run("cpu/extremes.cpp", plan, job)

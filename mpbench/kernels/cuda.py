@@ -19,6 +19,7 @@ from mpbench.kernels.cuda_shapes import (
     contraction_kernel,
     direct_kernel,
     extremes_kernel,
+    fusion_kernel,
     rounding_kernel,
     scaling_kernel,
 )
@@ -118,6 +119,10 @@ class CudaBackend:
         """Queues a contraction's job."""
         kernel = self.choose(plan, job, self.card(device))
         self._run(kernel, plan, job, device)
+
+    def fuse(self, plan: KernelPlan, job: ctypes.Structure, device: torch.device) -> None:
+        """Queues a chain of steps."""
+        self._run(fusion_kernel(plan), plan, job, device)
 
     def find_extremes(self, plan: KernelPlan, job: ctypes.Structure, device: torch.device) -> None:
         """Queues a job that finds extremes."""

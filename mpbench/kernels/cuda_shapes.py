@@ -99,6 +99,12 @@ def rounding_kernel(plan: KernelPlan) -> Kernel:
     return Kernel(translation_unit("cuda/round.cu", plan.prelude), columns=_ROUNDED_PER_BLOCK)
 
 
+@lru_cache(maxsize=1024)
+def fusion_kernel(plan: KernelPlan) -> Kernel:
+    """Returns the kernel that takes each element through a chain of steps."""
+    return Kernel(translation_unit("cuda/fuse.cu", plan.prelude))
+
+
 def extremes_kernel() -> Kernel:
     """Returns the kernel that finds the range of each slice of a group of elements."""
     return Kernel(translation_unit("cuda/extremes.cu", prelude=""))

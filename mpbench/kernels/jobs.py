@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mpbench.formats import KernelFormat, TableFormat
 from mpbench.kernels.arithmetic import Arithmetic
+from mpbench.kernels.fusion import Chain, Fusion
 from mpbench.kernels.layout import ELEMENT_BYTES, Axes, Ints, Loops, contiguous_strides, pack_axes
 from mpbench.kernels.plans import KernelPlan
 from mpbench.kernels.product_tables import differences_on
@@ -49,6 +50,21 @@ def rounding_job(
     job.axes = _rounding_axes(
         source.shape, source.stride(), target_strides, other_layout, target.stochastic
     )
+    return job
+
+
+def fusion_job(
+    plan: KernelPlan, source: Tensor, other: Tensor, other_gap: int, out: Tensor
+) -> ctypes.Structure:
+    """Returns the argument of a kernel from `fusion_plan`. See `fuse` for the tensors."""
+    assert isinstance(plan.computes, Fusion)
+    job = type(plan.job).from_buffer_copy(plan.job)
+    job.source = source.data_ptr()
+    job.target = out.data_ptr()
+    job.other = other.data_ptr()
+    job.other_gap = other_gap
+    other_layout = None if plan.computes.chain is Chain.LOOK_UP else (other.shape, other.stride())
+    job.axes = _rounding_axes(source.shape, source.stride(), out.stride(), other_layout, False)
     return job
 
 

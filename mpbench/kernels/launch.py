@@ -18,9 +18,16 @@ from mpbench.formats import FLOAT32, KernelFormat
 from mpbench.kernels.arithmetic import Arithmetic
 from mpbench.kernels.cpu import CpuBackend
 from mpbench.kernels.cuda import CudaBackend
-from mpbench.kernels.jobs import contraction_job, rounding_job
+from mpbench.kernels.fusion import Fusion
+from mpbench.kernels.jobs import contraction_job, fusion_job, rounding_job
 from mpbench.kernels.layout import ELEMENT_BYTES, Loops
-from mpbench.kernels.plans import KernelPlan, Operation, contraction_plan, rounding_plan
+from mpbench.kernels.plans import (
+    KernelPlan,
+    Operation,
+    contraction_plan,
+    fusion_plan,
+    rounding_plan,
+)
 
 # Kernels read -0 as padding, and rounding for a contraction turns every true zero into +0.
 PADDING = -0.0
@@ -34,6 +41,9 @@ class Backend(Protocol):
 
     def contract(self, plan: KernelPlan, job: ctypes.Structure, device: torch.device) -> None:
         """Runs a job from `contraction_job`."""
+
+    def fuse(self, plan: KernelPlan, job: ctypes.Structure, device: torch.device) -> None:
+        """Runs a job from `fusion_job`."""
 
     def find_extremes(self, plan: KernelPlan, job: ctypes.Structure, device: torch.device) -> None:
         """Runs a job of the type `EXTREMES`."""
@@ -125,6 +135,19 @@ def combine(
         if zero_points is not None:
             job.zero_points = zero_points.data_ptr()
         backend_of(out.device).round(plan, job, out.device)
+    return out
+
+
+def fuse(fusion: Fusion, x: Tensor, other: Tensor, other_gap: int = 0) -> Tensor:
+    """Returns each element of `x`, taken through a chain of steps.
+
+    `other` is a look-up's table, or else the first step's other operand, which has x's shape. That
+    of each later step lies `other_gap` elements further on.
+    """
+    out = torch.empty_like(x)
+    if out.numel():
+        plan = fusion_plan(fusion)
+        backend_of(out.device).fuse(plan, fusion_job(plan, x, other, other_gap, out), out.device)
     return out
 
 

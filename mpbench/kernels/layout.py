@@ -120,6 +120,7 @@ class Lane:
     mac_constants: type[ctypes.Structure]  # the grids of a product and of a sum
     contraction: type[ctypes.Structure]  # a contraction kernel's argument
     rounding: type[ctypes.Structure]  # a rounding kernel's argument
+    fusing: type[ctypes.Structure]  # the argument of a kernel that runs a chain of steps
 
 
 def _fields(c_type: type, names: str) -> list[tuple[str, type]]:
@@ -170,7 +171,14 @@ def _lane(name: str, real: type, precision: int, max_exponent: int) -> Lane:
         _fields(grid, "grid"),
         _fields(real, "top_code"),
     )
-    return Lane(name, precision, max_exponent, grid, mac_constants, contraction, rounding)
+    fusing = _struct(
+        "Fusing",
+        _fields(_POINTER, "source target other"),
+        _fields(_I64, "other_gap"),
+        _fields(Axes, "axes"),
+        _fields(grid, "operand sum"),
+    )
+    return Lane(name, precision, max_exponent, grid, mac_constants, contraction, rounding, fusing)
 
 
 FLOAT = _lane("float", ctypes.c_float, precision=24, max_exponent=127)

@@ -21,9 +21,11 @@ from mpbench.formats import (
     Spec,
     parse_spec,
 )
+from mpbench.formats.float_format import FLOAT16
 from mpbench.formats.matrix_units import MatrixUnit
 from mpbench.kernels import product_tables, unit_plans
 from mpbench.kernels.arithmetic import Arithmetic
+from mpbench.kernels.fusion import Fusion
 from mpbench.kernels.layout import DOUBLE, EXTREMES, FLOAT, SCALING, Lane
 from mpbench.kernels.preludes import contraction_prelude
 from mpbench.kernels.scale_rules import NVFP4_SCALE, ScaleRule
@@ -56,8 +58,8 @@ class Operation(StrEnum):
 class KernelPlan:
     """All that a back end needs to build and launch a kernel, besides the tensors."""
 
-    # The format that it rounds to, its contraction, its scales, or None if it finds extremes.
-    computes: KernelFormat | Arithmetic | ScaleRule | None
+    # The format that it rounds to, its contraction, scales or chain, or None if it finds extremes.
+    computes: KernelFormat | Arithmetic | ScaleRule | Fusion | None
     lane: Lane
     prelude: str  # the C++ definitions that specialise a kernel
     job: ctypes.Structure  # the kernel's argument, with only its constants filled in
@@ -86,6 +88,28 @@ def rounding_plan(
     top_code = target.largest if has_zero_point else 0
     job = lane.rounding(grid=grid_of(target, lane, scale=0), top_code=top_code)
     return KernelPlan(target, lane, prelude, job, operation=operation)
+
+
+@cache
+def fusion_plan(fusion: Fusion) -> KernelPlan:
+    """Returns the plan of the kernel that takes each element through a chain of steps."""
+    lane, operand, total = fusion.lane, fusion.operand, fusion.sum
+
+    def spelled(target: FloatFormat) -> str:
+        style = style_of(target, lane, on_grid=False)
+        return f"FusedFormat<{style}, {int(target.has_negative_zero)}, {int(target == FLOAT16)}>"
+
+    prelude = (
+        f"using Real = {lane.name};\n"
+        "struct FusionPlan {\n"
+        f"  using Operand = {spelled(operand)};\n"
+        f"  using Sum = {spelled(total)};\n"
+        f"  static constexpr Chain chain = Chain::{fusion.chain};\n"
+        f"  static constexpr bool sticky = {int(lane is DOUBLE)};\n"
+        "};"
+    )
+    job = lane.fusing(operand=grid_of(operand, lane, scale=0), sum=grid_of(total, lane, scale=0))
+    return KernelPlan(fusion, lane, prelude, job)
 
 
 EXTREMES_PLAN = KernelPlan(None, FLOAT, prelude="", job=EXTREMES())

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from mpbench.errors import KernelError
-from mpbench.formats import KernelFormat, Scale
+from mpbench.formats import FLOAT32, KernelFormat, Scale
 from mpbench.kernels.arithmetic import Arithmetic
 from mpbench.kernels.block_scales import PackedFormat, pack
-from mpbench.kernels.jobs import contraction_job, point_to_table, rounding_job
+from mpbench.kernels.fusion import TABLE_SIZE, TABLED_FRACTION_BITS, Chain, Fusion
+from mpbench.kernels.jobs import contraction_job, fusion_job, point_to_table, rounding_job
 from mpbench.kernels.layout import EXTREMES, Axis, Loops, pack_axes
 from mpbench.kernels.plans import KernelPlan, Operation
 from mpbench.kernels.product_tables import coded_operand
@@ -34,6 +35,11 @@ _OPERATORS: dict[Operation, Callable[[Exact, Exact], Exact]] = {
     Operation.DIVIDE: operator.truediv,
     Operation.SCALE: operator.truediv,
     Operation.RESCALE: operator.truediv,
+}
+_FUSED_STEPS: dict[Chain, list[Callable[[Exact, Exact], Exact]]] = {
+    Chain.ADD: [operator.add],
+    Chain.MULTIPLY: [operator.mul],
+    Chain.NORMALISE: [operator.sub, operator.mul, operator.mul, operator.add],
 }
 
 
@@ -62,6 +68,9 @@ def check_kernel(plan: KernelPlan, launch: Launch, device: torch.device) -> None
     elif isinstance(plan.computes, ScaleRule):
         name = f"the scales of {plan.computes.element}"
         outcomes = [_run_scaling(plan, plan.computes, launch, device)]
+    elif isinstance(plan.computes, Fusion):
+        name = f"the fused steps of {plan.computes.operand}"
+        outcomes = [_run_fusion(plan, plan.computes, launch, device)]
     elif plan.computes is None:
         name = "extremes"
         outcomes = [_run_extremes(launch, device)]
@@ -116,6 +125,26 @@ def _run_rounding(
     if plan.operation is Operation.RESCALE:
         expected = (torch.tensor(expected).double() * other.cpu()).float().tolist()
     return _Outcome(out, expected)
+
+
+def _run_fusion(plan: KernelPlan, fusion: Fusion, launch: Launch, device: torch.device) -> _Outcome:
+    generator = random.Random(_SEED)
+    source = _tensor([generator.uniform(-2, 2) for _ in range(_TERMS)], device)
+    values = [float(round_exactly(exact(x), fusion.operand)) for x in source.tolist()]
+    if fusion.chain is Chain.LOOK_UP:
+        others = torch.arange(TABLE_SIZE, dtype=torch.float32, device=device)[None]
+        patterns = _tensor(values, torch.device("cpu")).view(torch.int32)
+        values = ((patterns >> (FLOAT32.man - TABLED_FRACTION_BITS)) % TABLE_SIZE).tolist()
+    else:
+        steps = _FUSED_STEPS[fusion.chain]
+        rows = [_random_values(_TERMS, fusion.operand, generator, False) for _ in steps]
+        others = torch.tensor(rows, dtype=torch.float32, device=device)
+        for step, row in zip(steps, rows, strict=True):
+            results = map(step, map(exact, values), map(exact, row))
+            values = [float(round_exactly(result, fusion.sum)) for result in results]
+    out = torch.empty_like(source)
+    launch(fusion_job(plan, source, others[0], others.stride(0), out))
+    return _Outcome(out, values)
 
 
 def _blocks() -> list[list[float]]:

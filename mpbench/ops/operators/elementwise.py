@@ -8,12 +8,14 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from mpbench.kernels.fusion import Chain
 from mpbench.ops.checks import as_float32
+from mpbench.ops.operators.fused import FusedSteps
 from mpbench.ops.operators.steps import Saved, Steps, operate
 from mpbench.ops.precision import Precision
 from mpbench.torch_internals import base_of
@@ -32,6 +34,7 @@ class _Binary:
     """An operator of two operands that broadcast."""
 
     shapes: tuple[torch.Size | None, ...]  # of each operand, or None if it needs no gradient
+    chain: ClassVar[Chain | None] = None  # which runs it in one pass
 
     def forward(self, steps: Steps, a: Tensor, b: Tensor) -> tuple[Tensor, Saved]:
         raise NotImplementedError
@@ -50,6 +53,8 @@ class _Binary:
 
 
 class _Add(_Binary):
+    chain = Chain.ADD
+
     def forward(self, steps: Steps, a: Tensor, b: Tensor) -> tuple[Tensor, Saved]:
         return steps.add(a, b), ()
 
@@ -66,6 +71,8 @@ class _Subtract(_Binary):
 
 
 class _Multiply(_Binary):
+    chain = Chain.MULTIPLY
+
     def forward(self, steps: Steps, a: Tensor, b: Tensor) -> tuple[Tensor, Saved]:
         return steps.multiply(a, b), (a, b)
 
@@ -91,6 +98,11 @@ def _binary(
 ) -> Tensor:
     device = _device_of(a, b)
     operands = _as_operand(a, device), _as_operand(b, device)
+    (x_role, x), (y_role, y) = operands
+    if operator.chain and x_role and y_role:  # a chain would round a number too
+        fused = FusedSteps.for_call(precision, x, y)
+        if fused and x.device == y.device:
+            return fused.combine(operator.chain, *torch.broadcast_tensors(x, y))
     shapes = tuple(tensor.shape if tensor.requires_grad else None for _, tensor in operands)
     return operate(operator(shapes), precision, *operands)
 
@@ -179,6 +191,14 @@ def evaluate(precision: Precision, function: Callable[..., Tensor], *tensors: Te
         (operand,) = as_float32(tensor)
         operands.append(("input", operand))
     return operate(_Function(function), precision, *operands)
+
+
+def activate(precision: Precision, function: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
+    """Does what `evaluate` does, for a function that is worth a table. Equal ones share it."""
+    (x,) = as_float32(input)
+    fused = FusedSteps.for_call(precision, x)
+    out = fused.look_up(function, x) if fused else None
+    return evaluate(precision, function, x) if out is None else out
 
 
 @dataclass(frozen=True)

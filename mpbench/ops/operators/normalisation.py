@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mpbench.errors import InputError
 from mpbench.ops.checks import as_float32
+from mpbench.ops.operators.fused import FusedSteps
 from mpbench.ops.operators.steps import Saved, Steps, operate
 from mpbench.ops.precision import Precision
 
@@ -39,13 +40,16 @@ class _Normalise:
         if self.axes:
             variance = steps.mean(steps.multiply(x, x), self.axes)
             self.statistics = mean, variance
-        scale = steps.evaluate(lambda value: (value + self.eps).rsqrt(), variance)
+        scale = steps.evaluate(self.scale_of, variance)
         normalised = steps.multiply(x, scale)
         # A copy, because the caller may overwrite the output, and `backward` needs `normalised`.
         out = normalised.clone() if weight is None else steps.multiply(normalised, weight)
         if bias is not None:
             out = steps.add(out, bias)
         return out, (normalised, scale, weight, bias)
+
+    def scale_of(self, variance: Tensor) -> Tensor:
+        return (variance + self.eps).rsqrt()
 
     def backward(
         self,
@@ -98,6 +102,11 @@ def _normalise(
         return checked.reshape(shape)
 
     (checked_x,) = as_float32(x)
+    given = [tensor for tensor in (mean, variance, weight, bias) if tensor is not None]
+    if len(given) == 4 and all(tensor.dim() == 1 for tensor in given):
+        _, *given = as_float32(x, *given)
+        if fused := FusedSteps.for_call(precision, checked_x, *given):
+            return fused.normalise(checked_x, torch.stack(given).view(4, *shape), operator.scale_of)
     # The mean is added as a bias is, and the variance scales as a weight does, so they round alike.
     return operate(
         operator,
