@@ -6,8 +6,8 @@ from planted_faults import filled, uneven_convolution
 from torch import nn
 
 import mpbench
-from mpbench.analysis import contractions
 from mpbench.analysis.tracing import Tracer
+from mpbench.ops import contractions
 from mpbench.training.tensorboard import Board
 
 
