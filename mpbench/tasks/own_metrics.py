@@ -244,20 +244,20 @@ class OwnMetrics(StoredMetrics):
         pairs = zip(outputs.split(1), targets.split(1), strict=True)
         return np.array([self._call(metric, *pair).item() for pair in pairs])
 
-    def _values(self, metric: Metric, scores: Scores) -> NDArray[np.float64]:
+    def _sample_values(self, metric: Metric, scores: Scores) -> NDArray[np.float64]:
         """Gives each sample's value, or one number for them all."""
         if _PAIRS in scores:
             return self._call(metric, *_stacked(scores[_PAIRS]))
         return scores[metric.name].astype(np.float64)
 
     def _figure(self, metric: Metric, scores: Scores) -> float:
-        return float(self._values(metric, scores).mean())
+        return float(self._sample_values(metric, scores).mean())
 
     def _redraws(self, metric: Metric, scores: Scores) -> NDArray[np.float64]:
         if _REDRAWS.format(metric.name) in scores:
             return super()._redraws(metric, scores)
         count = len(scores[NONFINITE.name])
-        values = self._values(metric, scores)
+        values = self._sample_values(metric, scores)
         if not np.isfinite(values).all():
             values = np.full(count, np.nan)
         if not values.ndim:
