@@ -14,7 +14,7 @@ from mpbench.cli import main
 from mpbench.data.arrays import read_subset
 from mpbench.data.sources import load_data
 from mpbench.formats.names import FORMATS
-from mpbench.suite import cells
+from mpbench.training import timing
 
 # Each worker has about one core, and OpenMP's threads would spin against the others.
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -50,7 +50,7 @@ def cli(capsys, tmp_path, monkeypatch):
     """Runs the command in this process and in an empty folder."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "80")
-    monkeypatch.setattr(cells, "_LEAST_TIMED_SECONDS", 1e-9)
+    monkeypatch.setattr(timing, "_FREE_SECONDS", 0)
     threads = torch.get_num_threads()
 
     def run(*arguments, status=0):

@@ -4,9 +4,17 @@ from collections import Counter
 from textwrap import shorten
 
 from mpbench.report.method_captions import method_captions
-from mpbench.report.rows import Row
+from mpbench.report.rows import LARGEST_SPREAD, Row
 from mpbench.report.sections import Section
-from mpbench.report.summary import ENERGY, MULTIPLIER_ERROR, NOISE_MARK, SHARED_MARK, Line, Summary
+from mpbench.report.summary import (
+    ENERGY,
+    MULTIPLIER_ERROR,
+    NOISE_MARK,
+    NOISY_TIMING_MARK,
+    SHARED_MARK,
+    Line,
+    Summary,
+)
 from mpbench.suite.columns import FINE_TUNED
 from mpbench.suite.energy import BUILT_IN
 
@@ -38,6 +46,11 @@ def captions(section: Section, summary: Summary) -> list[str]:
     if any(line.shared_device for line in lines):
         sentences.append(
             f"{SHARED_MARK} marks throughput that was measured while workers shared a device."
+        )
+    if any(line.noisy for line in lines):
+        sentences.append(
+            f"{NOISY_TIMING_MARK} marks a timing that is too noisy to use: its spread is over "
+            f"{LARGEST_SPREAD:g}%, or it had too few turns with fp32."
         )
     sentences.append("Throughput is the simulation's, not that of hardware built for the format.")
     return sentences

@@ -33,7 +33,7 @@ _SCRIPT = """
 for (const heading of document.querySelectorAll("th")) heading.onclick = () => {
   const body = heading.closest("table").tBodies[0], up = heading.ariaSort !== "ascending";
   const text = row => row.cells[heading.cellIndex].textContent;
-  const number = row => text(row) ? Number(text(row).replace(/^[~*]|,|%$| dB$/g, "")) : NaN;
+  const number = row => text(row) ? Number(text(row).replace(/^[~*?]+|,|%$| dB$/g, "")) : NaN;
   const order = (a, b) => isNaN(number(a)) - isNaN(number(b))
     || (up ? 1 : -1) * (number(a) - number(b) || text(a).localeCompare(text(b), "en", {numeric: true}));
   body.append(...[...body.rows].sort(order));

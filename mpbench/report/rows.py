@@ -12,6 +12,8 @@ from mpbench.suite.records import Cell, Measurements, Record, Status, short_id
 from mpbench.tasks.base import Figures, Task
 from mpbench.tasks.registry import DEFAULT_TASK, find_task
 
+LARGEST_SPREAD = 10.0  # percent of a slowdown, past which it is too noisy to use
+
 
 @dataclass(frozen=True)
 class InputColumns:
@@ -58,7 +60,8 @@ class Row:
     measurements: Measurements
     inputs: InputColumns
     weights_id: str | None
-    slowdown: float | None  # the baseline's throughput, divided by this cell's
+    samples_per_sec: float | None
+    slowdown: float | None  # this cell's time, divided by the baseline's
     figures: Figures  # the task's metrics, and their comparison with the baseline's
     bits: MeanBits | None  # None if the record has no count of its MACs
     energy_uj: float | None
@@ -81,8 +84,18 @@ class Row:
             "status": self.status,
             "error": self.error,
             "weights_id": self.weights_id,
+            "samples_per_sec": self.samples_per_sec,
             "slowdown": self.slowdown,
+            "noisy": self.noisy,
         }
+
+    @property
+    def noisy(self) -> bool | None:
+        """Whether the slowdown's spread is too wide or unknown. None if nothing was timed."""
+        if self.samples_per_sec is None:
+            return None
+        spread = self.measurements.slowdown_spread
+        return spread is None or spread > LARGEST_SPREAD
 
     @property
     def _estimate(self) -> str:
@@ -124,6 +137,7 @@ def row_of(cell: Cell, record: Record, baseline: Record | None, task: Task) -> R
         measurements=record.measurements,
         inputs=InputColumns.of(record.identity.preprocessing),
         weights_id=short_id(weights) if weights else None,
+        samples_per_sec=_samples_per_sec(record, baseline),
         slowdown=_slowdown(record, baseline),
         figures=_figures(record, baseline, task),
         bits=MeanBits.of(counts) if counts else None,
@@ -142,7 +156,28 @@ def _energy(record: Record, table: EnergyTable) -> tuple[float | None, str]:
         return None, str(error).partition(";")[0]
 
 
+def _samples_per_sec(record: Record, baseline: Record | None) -> float | None:
+    """Gives a cell's throughput as of when its baseline was timed, so that their rows compare."""
+    measured = record.measurements
+    if baseline and measured.slowdown and _were_timed_alike(record, baseline):
+        baseline_speed = baseline.measurements.samples_per_sec
+        if baseline_speed and baseline.measurements.slowdown_spread is not None:
+            return baseline_speed / measured.slowdown
+    return measured.samples_per_sec
+
+
+def _were_timed_alike(record: Record, baseline: Record) -> bool:
+    return (
+        record.identity.machine == baseline.identity.machine
+        and record.measurements.batch_size == baseline.measurements.batch_size
+        and record.measurements.shared_device == baseline.measurements.shared_device
+    )
+
+
 def _slowdown(record: Record, baseline: Record | None) -> float | None:
+    """Gives the slowdown that was timed in turns, or else the ratio of two separate timings."""
+    if record.measurements.slowdown is not None:
+        return record.measurements.slowdown
     speed = record.measurements.samples_per_sec
     baseline_speed = baseline.measurements.samples_per_sec if baseline else None
     return baseline_speed / speed if speed and baseline_speed else None

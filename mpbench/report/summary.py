@@ -16,6 +16,7 @@ from mpbench.tasks.statistics import SIGNIFICANCE
 
 NOISE_MARK = "~"
 SHARED_MARK = "*"
+NOISY_TIMING_MARK = "?"
 MULTIPLIER_ERROR = Metric("multiplier_error", "mean error", ",.1f")
 MULTIPLIER_POWER = Metric("multiplier_power", "power", "g")
 ENERGY = Metric("energy_uj", "est. uJ")
@@ -44,6 +45,7 @@ class Line:
     samples: int
     within_noise: bool  # whether its gap from the baseline may be chance
     shared_device: bool
+    noisy: bool  # whether any seed's timing is too noisy to use
     figures: dict[str, float | None]
 
     @property
@@ -115,6 +117,8 @@ class Summary:
         number = format(value, figure.number_format)
         if figure is self.gap and line.within_noise:
             return NOISE_MARK + number
+        if figure in (_THROUGHPUT, _SLOWDOWN) and line.noisy:
+            number = NOISY_TIMING_MARK + number
         if figure is _THROUGHPUT and line.shared_device:
             return SHARED_MARK + number
         return number
@@ -183,6 +187,7 @@ class Summary:
             samples=max(row.measurements.samples or 0 for row in seeds),
             within_noise=self._is_within_noise(seeds),
             shared_device=any(row.measurements.shared_device for row in seeds),
+            noisy=any(row.noisy for row in seeds),
             figures=self._figures_over(seeds),
         )
 

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
-from statistics import harmonic_mean
 
 import numpy as np
 import torch
@@ -23,6 +22,7 @@ from mpbench.exporting.writing import weight_bytes
 from mpbench.files import file_digest
 from mpbench.formats.costs import Datapath, MacCount, factors_name, merged
 from mpbench.quant.lookup import fallbacks
+from mpbench.suite.baselines import training_baseline
 from mpbench.suite.entries import Entry
 from mpbench.suite.group import CellGroup
 from mpbench.suite.images import ScoringSet
@@ -33,12 +33,13 @@ from mpbench.suite.training import fine_tuning_of, train, weights_path
 from mpbench.tasks.base import Scores, Task, joined_scores
 from mpbench.training.epochs import History
 from mpbench.training.evaluate import Evaluation, evaluate
+from mpbench.training.heap import keeping_freed_memory
 from mpbench.training.loop import Advance
+from mpbench.training.timing import Speed, Timer
 from mpbench.transforms.base import Context, Fitting, Phase
 from mpbench.transforms.fine_tuning import FineTuning
 from mpbench.transforms.steps import TrainWithWage
 
-_LEAST_TIMED_SECONDS = 0.2
 _BATCH_SIZE_TO_FIT = 16  # which decides the samples that are held out, so no setting may change it
 _AUDITED_SAMPLES = 2
 _MOST_NAMED_ESCAPES = 3
@@ -50,7 +51,6 @@ class _Scored:
 
     model: nn.Module  # as it was deployed for the last of them
     scores: Scores
-    samples_per_sec: float | None
     batch_size: int  # less than the suite's if memory ran out
     largest_batch: int  # less than that if the images are few, large or of different sizes
 
@@ -134,6 +134,8 @@ def complete(weights: StartingWeights, entry: Entry, identity: Identity) -> Reco
 def _compute(weights: StartingWeights, entry: Entry, identity: Identity) -> Record:
     group = weights.group
     network = weights.network
+    baseline = training_baseline(group, network) if group.training else weights.baseline
+    timer = Timer(group.device, baseline, is_baseline=not entry.steps)
     weights.check()
     torch.manual_seed(group.seed)  # so that no earlier cell changes this one's random numbers
     model = prepared(network, entry, group.model.example().to(group.device))
@@ -142,9 +144,9 @@ def _compute(weights: StartingWeights, entry: Entry, identity: Identity) -> Reco
     history = History()
     if group.training:
         model = ready_to_train(group, model, entry)
-        history = train(group, model, entry, identity.key, group.coding(entry))
-    scored = _score(group, model, entry)
-    measurements = _measurements(group, entry, scored)
+        history = train(group, model, entry, identity.key, group.coding(entry), timer)
+    scored = _score(group, model, entry, Timer(group.device) if group.training else timer)
+    measurements = _measurements(group, entry, scored, timer.speed)
     if group.training:
         measurements = _with_training(measurements, group, history)
     if group.training and not history.divergence:
@@ -176,13 +178,15 @@ def _escape_record(
     return Record(identity, status="failed", error=cause, measurements=measurements)
 
 
-def _score(group: CellGroup, model: nn.Module, entry: Entry) -> _Scored:
+def _score(group: CellGroup, model: nn.Module, entry: Entry, timer: Timer) -> _Scored:
     scoring_sets = group.images.scoring_sets(entry.calibrates)
     evaluations = []
     batch_size = group.config.batch_size
     for scoring_set in scoring_sets:
         deployed_model = deployed(group, model, entry, scoring_set)
-        evaluation, batch_size = _evaluate(group, deployed_model, entry, scoring_set, batch_size)
+        evaluation, batch_size = _evaluate(
+            group, deployed_model, entry, scoring_set, batch_size, timer
+        )
         evaluations.append(evaluation)
     sample_indices = np.concatenate(
         [scoring_set.scored.places.numpy() for scoring_set in scoring_sets]
@@ -190,33 +194,39 @@ def _score(group: CellGroup, model: nn.Module, entry: Entry) -> _Scored:
     order = sample_indices.argsort()  # which puts the sets' samples back as they are in the data
     joined = joined_scores([evaluation.scores for evaluation in evaluations])
     scores = {name: values[order] for name, values in joined.items()}
-    speeds = [part.samples_per_sec for part in evaluations if part.samples_per_sec]
-    speed = harmonic_mean(speeds) if speeds else None
     largest_batch = max(evaluation.batch_size for evaluation in evaluations)
-    return _Scored(deployed_model, scores, speed, batch_size, largest_batch)
+    return _Scored(deployed_model, scores, batch_size, largest_batch)
 
 
 def _evaluate(
-    group: CellGroup, model: nn.Module, entry: Entry, scoring_set: ScoringSet, batch_size: int
+    group: CellGroup,
+    model: nn.Module,
+    entry: Entry,
+    scoring_set: ScoringSet,
+    batch_size: int,
+    timer: Timer,
 ) -> tuple[Evaluation, int]:
     """Returns one scoring set's evaluation, and the batch size that was used.
 
     The batch size is halved each time that memory runs out.
     """
     what = f"{group.model.label}: {entry.label}"
-    least_seconds = 0 if group.training else _LEAST_TIMED_SECONDS
     while True:
         batches = InOrder(scoring_set.scored, batch_size, group.coding(entry, scoring_set))
         try:
             torch.manual_seed(group.seed)  # whatever training or an earlier attempt drew
-            with group.display.working(what, len(scoring_set.scored)) as advance:
+            with (
+                group.display.working(what, len(scoring_set.scored)) as advance,
+                keeping_freed_memory(group.device),
+            ):
                 score = partial(_checked_scores, group.task)
-                evaluation = evaluate(model, batches, group.device, score, advance, least_seconds)
+                evaluation = evaluate(model, batches, group.device, score, advance, timer)
             return evaluation, batch_size
         except (MemoryError, RuntimeError) as error:
             if batch_size == 1 or not _is_out_of_memory(error):
                 raise
         batch_size = max(min(batch_size, len(scoring_set.scored)) // 2, 1)
+        timer.restart()
 
 
 def _checked_scores(task: Task, outputs: torch.Tensor, targets: torch.Tensor) -> Scores:
@@ -240,7 +250,7 @@ def _is_out_of_memory(error: Exception) -> bool:
     return is_typed or "can't allocate memory" in str(error)
 
 
-def _measurements(group: CellGroup, entry: Entry, scored: _Scored) -> Measurements:
+def _measurements(group: CellGroup, entry: Entry, scored: _Scored, speed: Speed) -> Measurements:
     notes = entry.notes(scored.model)
     if scored.batch_size < group.config.batch_size:
         notes.append(f"out of memory, so evaluated in batches of {scored.batch_size}")
@@ -250,7 +260,10 @@ def _measurements(group: CellGroup, entry: Entry, scored: _Scored) -> Measuremen
         device=str(group.device),
         threads=group.slot.threads,
         shared_device=group.slot.shared,
-        samples_per_sec=scored.samples_per_sec,
+        samples_per_sec=speed.samples_per_sec,
+        slowdown=speed.slowdown,
+        slowdown_spread=speed.slowdown_spread,
+        timing_seconds=speed.timing_seconds,
         mac_coverage=100.0,  # a cell with any escaped product has failed already
         method=describe_method(group, entry, scored.model),
         calibration=describe_calibration(group, entry, scored.model),
@@ -263,11 +276,10 @@ def _measurements(group: CellGroup, entry: Entry, scored: _Scored) -> Measuremen
 
 
 def _with_training(measurements: Measurements, group: CellGroup, history: History) -> Measurements:
-    """Returns the measurements with training's batch size, throughput and epochs put in."""
+    """Returns the measurements with training's batch size and epochs put in."""
     return replace(
         measurements,
         batch_size=min(group.config.batch_size, len(group.images.train)),
-        samples_per_sec=history.samples_per_sec,
         epochs=list(history),
     )
 

@@ -25,6 +25,7 @@ CLOSING_COLUMNS = (
     *("multiplier_error", "multiplier_power"),
     *("macs", "mac_weight_bits", "mac_input_bits", "mac_sum_bits", "bits_per_mac"),
     *("energy_uj", "energy_source"),
+    *("slowdown_spread", "noisy"),
 )
 
 

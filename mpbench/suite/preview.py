@@ -23,7 +23,7 @@ from mpbench.suite.identity import identity_of
 from mpbench.suite.plan import Run
 from mpbench.suite.starting_weights import StartingWeights
 from mpbench.suite.store import Store
-from mpbench.training.loop import Throughput
+from mpbench.training.timing import device_time
 
 _LEAST_SECONDS = 0.03  # of a timed batch, so that the cost of a call does not swamp it
 
@@ -173,10 +173,10 @@ class _Timer:
 
     def _time_a_batch(self, model: nn.Module, samples: int) -> float:
         images = self.plan.model.example(samples).to(self._device)
-        throughput = Throughput(self._device)
         for _ in range(2):  # the first is a warm-up
-            with torch.set_grad_enabled(model.training), throughput.timing(samples):
+            start = device_time(self._device)
+            with torch.set_grad_enabled(model.training):
                 outputs = main_output(model, images)
                 if model.training:
                     outputs.mean().backward()
-        return throughput.seconds
+        return device_time(self._device) - start

@@ -75,6 +75,9 @@ class Measurements:
     threads: int | None = None
     shared_device: bool | None = None
     samples_per_sec: float | None = None
+    slowdown: float | None = None  # from turns with the baseline; None if it took none
+    slowdown_spread: float | None = None  # about two standard errors, in percent of the slowdown
+    timing_seconds: float | None = None  # of the work that was done only to be timed
     mac_coverage: float | None = None  # the percentage of MACs that ran as the spec says
     method: str | None = None  # "direct cast", or what was done instead, as in "ptq, fine-tuned"
     calibration: str | None = None

@@ -16,10 +16,12 @@ from mpbench.errors import DamagedFileError, InputError
 from mpbench.models.outputs import main_output
 from mpbench.models.states import weights_digest
 from mpbench.models.weights import Weights, read_weights
+from mpbench.suite.baselines import evaluating_baseline
 from mpbench.suite.entries import Entry
 from mpbench.suite.group import CellGroup
 from mpbench.suite.identity import pretraining_key
 from mpbench.suite.training import train, weights_path
+from mpbench.training.timing import Baseline
 
 _PRETRAINING = Entry("float32")
 _MOST_CHECKED_SAMPLES = 1000  # of the evaluated ones, and as many of those that --limit left out
@@ -55,6 +57,11 @@ class StartingWeights:
             self.digest()  # which pretrains, if that is still to be done
             network.load_state_dict(self._pretrained().state)
         return network.to(self.group.device)
+
+    @cached_property
+    def baseline(self) -> Baseline:
+        """What this process times the group's evaluations against."""
+        return evaluating_baseline(self.network)
 
     def check(self) -> None:
         """Raises InputError if the task finds the weights no good, unless the suite allows it."""

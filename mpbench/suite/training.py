@@ -17,6 +17,7 @@ from mpbench.suite.group import CellGroup
 from mpbench.training.checkpoint import read_checkpoint
 from mpbench.training.epochs import History
 from mpbench.training.schedule import Schedule
+from mpbench.training.timing import Timer
 from mpbench.training.trainer import trainer
 from mpbench.transforms.base import TrainingSetup
 from mpbench.transforms.fine_tuning import FineTuning
@@ -27,7 +28,14 @@ _FINE_TUNING_DIVISOR = 10
 _LONGEST_NAME = 120
 
 
-def train(group: CellGroup, model: nn.Module, entry: Entry, key: str, coding: Coding) -> History:
+def train(
+    group: CellGroup,
+    model: nn.Module,
+    entry: Entry,
+    key: str,
+    coding: Coding,
+    timer: Timer | None = None,
+) -> History:
     """Trains a model in place, from where a stopped run left off, and saves its weights.
 
     No weights are saved if training diverges.
@@ -38,9 +46,10 @@ def train(group: CellGroup, model: nn.Module, entry: Entry, key: str, coding: Co
         entry: Its steps may replace the optimizer, the loss and the loss scale.
         key: Names the checkpoint and the file of weights.
         coding: How pixels reach the model.
+        timer: What times the steps.
     """
     config = group.config
-    schedule = _schedule_of(group)
+    schedule = schedule_of(group)
     inputs = group.images.train
     batches = shuffling_for(inputs)(
         inputs, config.batch_size, coding, group.seed, config.augment, partial(_redrawn, group)
@@ -70,6 +79,7 @@ def train(group: CellGroup, model: nn.Module, entry: Entry, key: str, coding: Co
             log_dir=logs if config.tensorboard else None,
             progress=advance,
             task=group.task if group.task.headline.unit == "%" else None,
+            timer=timer,
         )
     if not history.divergence:
         names = group.model.output_names(group.images.data)
@@ -107,7 +117,7 @@ def _file_name(group: CellGroup, entry: Entry, key: str) -> str:
     return f"{safe_words[:_LONGEST_NAME]}-{key[:12]}"
 
 
-def _schedule_of(group: CellGroup) -> Schedule:
+def schedule_of(group: CellGroup) -> Schedule:
     """Returns the suite's training schedule, with a default learning rate if it sets none."""
     config = group.config
     schedule = Schedule(**{item.name: getattr(config, item.name) for item in fields(Schedule)})

@@ -21,8 +21,9 @@ from mpbench.formats.settings import ROLES
 from mpbench.models.outputs import main_output
 from mpbench.optim.scaling import LossScaler
 from mpbench.tasks.classification.logits import class_numbers, predictions_of
-from mpbench.training.loop import Advance, Batches, Throughput, split_batch
+from mpbench.training.loop import Advance, Batches, split_batch
 from mpbench.training.tensorboard import Board
+from mpbench.training.timing import Timer
 
 _MOST_SKIPS_IN_A_ROW = 30  # enough for the loss scale to fall from 2^10 to 2^-20
 
@@ -49,7 +50,7 @@ class History(list[dict[str, Any]]):
 
     Attributes:
         divergence: Why the run stopped early, or empty if it did not.
-        samples_per_sec: The throughput of its steps, or None if too few were timed.
+        samples_per_sec: The throughput of its steps, or None if it took none.
     """
 
     divergence = ""
@@ -104,7 +105,7 @@ class TrainingLoop:
     loss: Callable[[Tensor, Tensor], Tensor]
     device: torch.device
     lr_factor: Callable[[float], float] | None
-    throughput: Throughput
+    timer: Timer
     history: History = field(default_factory=History)
     steps: int = 0
     skipped_in_a_row: int = 0
@@ -114,14 +115,14 @@ class TrainingLoop:
         return {
             "arithmetic": self.arithmetic,
             "history": (list(self.history), self.history.divergence),
-            "timed": (self.throughput.samples, self.throughput.seconds),
+            "timed": self.timer.state_dict(),
             "steps": (self.steps, self.skipped_in_a_row),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restores the history, the timings and the counts of steps."""
         self.history[:], self.history.divergence = state["history"]
-        self.throughput.samples, self.throughput.seconds = state["timed"]
+        self.timer.load_state_dict(state["timed"])
         self.steps, self.skipped_in_a_row = state["steps"]
 
     @property
@@ -146,16 +147,20 @@ class TrainingLoop:
         self.model.train()
         tally = _Tally()
         # A user's loader may draw from the generator that the model draws from, so it must wait.
-        in_turn = ahead_of(self.device, batches) if isinstance(batches, Shuffled) else batches
+        in_turn = batches
+        if isinstance(batches, Shuffled):
+            in_turn = ahead_of(self.device, self.timer.between_turns(batches))
         for i, batch in enumerate(in_turn):
             images, targets = split_batch(batch)
+            images, device_targets = images.to(self.device), targets.to(self.device)
             self._set_learning_rate(batches, i)
             with board.histograms(self.model, self.steps) if board and i == 0 else nullcontext():
-                loss, logits = self._step(images.to(self.device), targets.to(self.device))
+                loss, logits = self._step(images, device_targets)
             if board:
                 board.writer.add_scalar("loss", loss, self.steps - 1)
                 board.writer.add_scalar("loss_scale", self.scaler.scale, self.steps - 1)
             tally.add(loss, logits, targets)
+            self.timer.offer_turn(images, device_targets)
             advance(len(targets))
             if self.skipped_in_a_row == _MOST_SKIPS_IN_A_ROW:
                 break
@@ -184,7 +189,7 @@ class TrainingLoop:
     def _step(self, images: Tensor, targets: Tensor) -> tuple[float, Tensor]:
         """Trains on one batch, and gives its loss and logits."""
         saved_buffers = [buffer.clone() for buffer in self.model.buffers()]
-        with self.throughput.timing(len(images)):
+        with self.timer.timing(images):
             logits = main_output(self.model, images)
             loss = self.loss(logits, targets).mean()
             was_taken = self.scaler.step(loss, self.optimizer)

@@ -11,15 +11,15 @@ from mpbench.errors import InputError
 from mpbench.models.outputs import main_output
 from mpbench.ops.float32 import full_precision_for_models
 from mpbench.tasks.base import Scores, joined_scores
-from mpbench.training.loop import Advance, Batches, Throughput, split_batch
+from mpbench.training.loop import Advance, Batches, split_batch
+from mpbench.training.timing import Timer
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Each sample's scores, in their order, and the model's speed."""
+    """Each sample's scores, in their order."""
 
     scores: Scores
-    samples_per_sec: float | None
     batch_size: int  # of the largest batch
 
 
@@ -30,7 +30,7 @@ def evaluate(
     device: torch.device,
     score: Callable[[Tensor, Tensor], Scores],
     advance: Advance = lambda samples: None,
-    least_seconds: float = 0,
+    timer: Timer | None = None,
 ) -> Evaluation:
     """Runs a model in evaluation mode on every batch.
 
@@ -40,31 +40,31 @@ def evaluate(
         device: Where the inputs are sent.
         score: A task's function from a batch's outputs and targets to its samples' scores.
         advance: Called after each batch with its number of samples, to show progress.
-        least_seconds: The largest batch is repeated until this much time has been measured.
+        timer: Times the batches, and may repeat the largest.
 
     Raises:
         InputError: No sample was scored.
     """
     model.eval()
-    throughput = Throughput(device)
-
-    def run(images: Tensor) -> Tensor:
-        with full_precision_for_models(device), throughput.timing(len(images)):
-            return main_output(model, images)
-
+    timer = timer or Timer(device)
     largest = None
     by_batch: list[Scores] = []
-    for inputs, targets in map(split_batch, ahead_of(device, batches)):
+    for inputs, targets in map(split_batch, ahead_of(device, timer.between_turns(batches))):
         images = inputs.to(device)
-        if largest is None or len(images) > len(largest):
-            largest = images
-        by_batch.append(score(run(images).cpu(), targets))
+        if largest is None or len(images) > len(largest[0]):
+            largest = images, targets
+        with full_precision_for_models(device), timer.timing(images):
+            outputs = main_output(model, images)
+        by_batch.append(score(outputs.cpu(), targets))
+        del outputs  # which may be large, and the baseline needs room for its own
+        with full_precision_for_models(device):
+            timer.offer_turn(images, targets)
         advance(len(targets))
     if largest is None or not any(map(_has_samples, by_batch)):
         raise InputError("the test loader gave no labelled samples")
-    while throughput.seconds < least_seconds:
-        run(largest)
-    return Evaluation(joined_scores(by_batch), throughput.per_second, len(largest))
+    with full_precision_for_models(device):
+        timer.finish(lambda images, _targets: main_output(model, images), *largest)
+    return Evaluation(joined_scores(by_batch), len(largest[0]))
 
 
 def _has_samples(scores: Scores) -> bool:

@@ -26,9 +26,10 @@ from mpbench.training import identity
 from mpbench.training.checkpoint import Generators, PythonGenerators, write_checkpoint
 from mpbench.training.epochs import EpochFigures, History, TrainingLoop
 from mpbench.training.evaluate import evaluate
-from mpbench.training.loop import Advance, Batches, Throughput, split_batch
+from mpbench.training.loop import Advance, Batches, split_batch
 from mpbench.training.resuming import SavedRun
 from mpbench.training.tensorboard import Board
+from mpbench.training.timing import Timer
 
 
 def trainer(
@@ -50,6 +51,7 @@ def trainer(
     log_dir: str | os.PathLike[str] | None = None,
     progress: bool | Advance = True,
     task: Task | None = None,
+    timer: Timer | None = None,
 ) -> History:
     """Trains a model in place, with loss scaling where its arithmetic needs it.
 
@@ -76,6 +78,7 @@ def trainer(
         progress: True for a bar and a line for each epoch, False for silence, or a function that
             is told the number of each batch's samples when they are done.
         task: What scores `test_loader`, if not top-1. Its first metric is the `test_accuracy`.
+        timer: What times the steps. A suite gives one that takes turns with float32.
 
     Returns:
         A list with a dictionary of figures for each epoch. See `History`.
@@ -103,7 +106,8 @@ def trainer(
     optimizer = optimizer or torch.optim.SGD(model.parameters(), lr)
     _check_optimizer(optimizer, model)
     scaler = _choose_scaler(model, init_scale, dynamic_scale)
-    loop = TrainingLoop(model, optimizer, scaler, loss, device, lr_factor, Throughput(device))
+    timer = timer or Timer(device)
+    loop = TrainingLoop(model, optimizer, scaler, loss, device, lr_factor, timer)
     saved_run = None
     if checkpoint:
         saved_run = _saved_run(Path(checkpoint), loop, train_batches, scheduler)
@@ -129,7 +133,7 @@ def trainer(
             if saved_run:
                 with saved_run.saving() as contents:
                     write_checkpoint(saved_run.path, contents)
-    history.samples_per_sec = loop.throughput.per_second
+    history.samples_per_sec = timer.speed.samples_per_sec
     return history
 
 

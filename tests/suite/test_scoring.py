@@ -78,10 +78,10 @@ def test_a_mean_image_never_holds_the_sample_that_it_centres(run, checkpoint, mo
     overlaps = []
     evaluate = cells._evaluate
 
-    def watch(group, model, entry, scoring_set, batch_size):
+    def watch(group, model, entry, scoring_set, *settings):
         overlap = np.intersect1d(scoring_set.calibration.places, scoring_set.scored.places)
         overlaps.append(overlap.size)
-        return evaluate(group, model, entry, scoring_set, batch_size)
+        return evaluate(group, model, entry, scoring_set, *settings)
 
     monkeypatch.setattr(cells, "_evaluate", watch)
     run("--grid=fp16", "--checkpoint", checkpoint, "--data-dtype=int8", "--mean-image", data="val")
