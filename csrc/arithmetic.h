@@ -5,18 +5,21 @@
 #include "fusion.h"
 #include "matrix_unit.h"
 #include "scales.h"
+#include "split_sum.h"
 #include "tables.h"
 
 namespace mpbench {
 
-enum class Summation { Plain, Chunked, Kahan, Tree, Exact };
+enum class Summation { Plain, Chunked, Kahan, Tree, Exact, Split };
 
 // Whether a kernel must call close_chunk after every `chunk` terms.
 template <class R>
-constexpr bool kHasChunks = R::summation == Summation::Chunked || R::summation == Summation::Exact;
+constexpr bool kHasChunks = R::summation == Summation::Chunked ||
+                            R::summation == Summation::Exact || R::summation == Summation::Split;
 
 // A running sum: its value, then the chunks' total, Kahan's compensation or the node that waits at
-// each level of a tree, then its random key. An exact sum has its limbs in place of the values.
+// each level of a tree, then its random key. An exact sum has its limbs in place of the values,
+// and a split sum its low and high parts.
 template <class V, class R>
 struct Sum {
   static constexpr int values = R::sum_values;
@@ -24,10 +27,11 @@ struct Sum {
       R::Product::mode == Mode::Stochastic || R::Sum::mode == Mode::Stochastic;
   V part[values + stochastic];
 
-  static MP_INLINE Sum start(u64 seed, Bits<V> output_index, V initial) {
+  static MP_INLINE Sum start(u64 seed, Indices<V> output_index, V initial) {
     Sum sum{};
     if constexpr (R::starts) sum.part[R::summation == Summation::Chunked] = initial;
-    if constexpr (stochastic) sum.part[values] = from_bits(random_word(seed, output_index) | 1);
+    if constexpr (stochastic)
+      sum.part[values] = from_bits(low_words<Bits<V>>(random_word(seed, output_index)) | 1);
     return sum;
   }
 
@@ -58,10 +62,14 @@ struct Mac {
   static constexpr bool any_even = R::Product::mode == Mode::Even || R::Sum::mode == Mode::Even;
   template <class S>
   using Stage = Rounder<V, S, careful, any_even && S::mode != Mode::Even>;
+  // Whether an addition's error can matter to its random bits. See Rounder::round_sum.
+  static constexpr bool rounds_pairs =
+      R::sticky && R::Sum::mode == Mode::Stochastic && sizeof(Scalar<V>) == 4;
   // Only ties-to-even rounds with the lane's own arithmetic. Under the other modes an addition is
   // the one operation that can be inexact, and it seldom is. Where the processor flags that, a
   // pass that may fail adds plainly, and its caller treats the flag as it treats overflow.
-  static constexpr bool trusts_flag = kHasInexactFlag && may_fail && R::sticky && !any_even;
+  static constexpr bool trusts_flag =
+      kHasInexactFlag && may_fail && R::sticky && !any_even && !rounds_pairs;
   static constexpr bool sticky = R::sticky && !trusts_flag;
 
   Stage<typename R::Product> products;
@@ -71,11 +79,14 @@ struct Mac {
   const float* differences;
   Scalar<V> product_step;
   ExactSum<V, State::values - 1> limbs;
+  SplitSum<V> parts;
 
   static MP_INLINE Mac of(const Contraction<Scalar<V>>& job) {
     const auto& constants = careful ? job.careful : job.quick;
-    return {{constants.product}, {constants.sum},  constants.scale, constants.unscale, job.seed,
-            job.differences,     job.product_step, {job.last_place}};
+    const SplitSum<V> parts{job.last_place, job.high_place * constants.scale, constants.sum.lowest};
+    return {{constants.product}, {constants.sum},  constants.scale,
+            constants.unscale,   job.seed,         job.differences,
+            job.product_step,    {job.last_place}, parts};
   }
 
   // A sum's initial value, as it is held. With chunks it starts their total, outside a matrix unit.
@@ -98,6 +109,8 @@ struct Mac {
   MP_INLINE void step(State& sum, Factor<V> a, V b, i64 k) const {
     if constexpr (R::summation == Summation::Exact) {
       limbs.add(sum.part, term<normal>(a, b, draw(sum, k, kProduct)));
+    } else if constexpr (R::summation == Summation::Split) {
+      set_low_part(sum, fma(a.plain, b, sum.part[0]));
     } else if constexpr (R::summation == Summation::Tree) {
       add_leaf(sum, term<normal>(a, b, draw(sum, k, kProduct)), k);
     } else if constexpr (R::summation == Summation::Kahan) {
@@ -127,6 +140,11 @@ struct Mac {
   // Closing an empty chunk changes nothing, so a kernel may pass over chunks of skipped zeros.
   MP_INLINE void close_chunk(State& sum, i64 chunk_number) const {
     if constexpr (R::summation == Summation::Exact) limbs.carry(sum.part);
+    if constexpr (R::summation == Summation::Split) {
+      parts.carry(sum.part[0], sum.part[1]);
+      if constexpr (R::Sum::overflow == Overflow::Wrapped)
+        sum.part[1] = Rounder<V, typename R::Sum, true>{sums.grid}.round(sum.part[1], Bits<V>{});
+    }
     if constexpr (R::summation == Summation::Chunked) {
       sum.part[1] = add_result(sum.part[1], sum.part[0], draw(sum, chunk_number, kChunk));
       sum.part[0] = V{};
@@ -141,6 +159,11 @@ struct Mac {
       limbs.add(sum.part, bias);
       limbs.carry(sum.part);
       return canonical(sums.round(limbs.total(sum.part), draw(sum, 0, kBiasAdd)) + V{});
+    }
+    if constexpr (R::summation == Summation::Split) {
+      if (!R::starts && job.bias) set_low_part(sum, sum.part[0] + bias);
+      close_chunk(sum, 0);
+      return canonical(sum.part[1] + sum.part[0] + V{});
     }
     if constexpr (R::summation == Summation::Tree) close_tree(sum, job.terms.count);
     if constexpr (R::summation == Summation::Chunked) {
@@ -160,7 +183,7 @@ struct Mac {
   // independent draws, and the leading bits of two outputs' draws are a universal hash.
   MP_INLINE Bits<V> draw(const State& sum, i64 k, Use use) const {
     if constexpr (State::stochastic) {
-      Bits<V> word = Bits<V>{} + random_word(~seed, u64(k) * kUses + use);
+      Bits<V> word = Bits<V>{} + typename Lane<V>::Word(random_word(~seed, u64(k) * kUses + use));
       return multiply_low(bits_of(sum.part[State::values]), word);
     } else {
       return Bits<V>{};
@@ -195,9 +218,15 @@ struct Mac {
     } else if constexpr (R::fused && !sticky && !R::coded && !R::zeros_count) {
       total = fma(a.plain, b, base);
     } else {
-      total = join(base, term<normal>(a, b, draw(sum, k, kProduct)));
+      return add(base, term<normal>(a, b, draw(sum, k, kProduct)), draw(sum, k, kSum));
     }
     return sums.round(total, draw(sum, k, kSum));
+  }
+
+  // A split sum saturates at each step, but wraps only when it carries.
+  MP_INLINE void set_low_part(State& sum, V low) const {
+    constexpr bool saturates = careful && R::Sum::overflow == Overflow::Clamped;
+    sum.part[0] = saturates ? parts.saturated(low, sum.part[1]) : low;
   }
 
   // Leaf k joins the nodes that wait for it, as a carry runs through the bits of k. A node's random
@@ -225,12 +254,11 @@ struct Mac {
     sum.part[0] = add(sum.part[0], node, draw(sum, count >> kLevels, kChunk));
   }
 
-  static MP_INLINE V join(V x, V y) {
-    if constexpr (sticky) return add_to_odd(x, y);
-    else return x + y;
+  MP_INLINE V add(V x, V y, Bits<V> random) const {
+    if constexpr (rounds_pairs) return sums.round_sum(x, y, random);
+    else if constexpr (sticky) return sums.round(add_to_odd(x, y), random);
+    else return sums.round(x + y, random);
   }
-
-  MP_INLINE V add(V x, V y, Bits<V> random) const { return sums.round(join(x, y), random); }
 
   // What leaves a matrix unit is added in float32. Going through float64 changes no such sum.
   MP_INLINE V add_result(V x, V y, Bits<V> random) const {

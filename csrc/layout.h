@@ -15,6 +15,8 @@
 #define MP_NO_UNROLL _Pragma("GCC unroll 1")
 #endif
 
+#define MP_LIKELY(condition) __builtin_expect(condition, true)
+
 namespace mpbench {
 
 using i64 = long long;
@@ -48,7 +50,7 @@ struct Table {
 // the other modes.
 template <class Real>
 struct Grid {
-  u64 noise_mask;
+  u64 noise_mask;  // the random bits in use, which lead the low 32
   i64 man;
   Real shift;
   Real shift_less_one;
@@ -91,11 +93,15 @@ struct Contraction {
   u64 seed;
   i64 chunk;
   i64 padded;
+  // On a GPU, a job may be one phase of a contraction, with some of its outputs and terms. These
+  // keep their random bits: a term's number is then `first_term` plus its kOut offset.
+  i64 is_phase, first_output, first_term;
   Axes batch, rows, columns, terms;
   MacConstants<Real> quick, careful;
   UnitConstants<Real> unit;
   Real product_step;  // what the product of two codes of 1 stands for
-  Real last_place;    // of an exact sum
+  Real last_place;    // of an exact sum, or of a split one
+  Real high_place;    // the last place of a split sum's high part
 };
 
 // Makes a contraction one for each block. Each sum is multiplied by its factors' scales, and these

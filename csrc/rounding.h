@@ -1,6 +1,6 @@
 // Rounding, written over a lane type V: a CPU vector or a CUDA thread's scalar,
 // of float or double. cpu/lanes.h or cuda/lanes.cuh comes first and supplies Lane<V>, bits_of,
-// from_bits, mask_of, fma, truncate, multiply_low, lesser, greater, clamp,
+// from_bits, mask_of, any, fma, truncate, multiply_low, low_words, lesser, greater, clamp, within,
 // max_magnitude, look_up, to_float32, Tally, settle_nan and kHasInexactFlag.
 //
 // mpbench/kernels/plans.py chooses the lane type and the styles, and shortcuts.py beside it holds
@@ -38,6 +38,8 @@ template <class V>
 using Bits = typename Lane<V>::Bits;
 template <class V>
 using Tally = typename Lane<V>::Tally;  // holds whole numbers
+template <class V>
+using Indices = typename Lane<V>::Indices;  // 64 bits in each lane
 
 template <class V>
 struct Encoding {
@@ -78,25 +80,47 @@ MP_INLINE Bits<V> padding_mask(V x) {
   return mask_of(bits_of(x) == Encoding<V>::sign);
 }
 
+template <class V>
+MP_INLINE V round_down(V x) {
+  const V whole = truncate(x);
+  return whole > x ? whole - 1.f : whole;
+}
+template <class V>
+MP_INLINE V reciprocal_of_power(V power_of_two) {
+  return from_bits(2 * Encoding<V>::one - bits_of(power_of_two));
+}
+
 // Devices differ in the NaN that they produce; stored results all have this one.
 template <class V>
 MP_INLINE V canonical(V x) {
   return x != x ? splat_bits<V>(Encoding<V>::nan) : x;
 }
 
+// What the lane's sum of a and b lacks, by TwoSum.
+template <class V>
+MP_INLINE V error_of_sum(V a, V b) {
+  const V sum = a + b, b_part = sum - a;
+  return (a - (sum - b_part)) + (b - b_part);
+}
+
+// The error of `nearest`, as a positive number if the exact result is further from zero.
+template <class V>
+MP_INLINE V outward_error(V nearest, V error) {
+  return from_bits(bits_of(error) ^ (bits_of(nearest) & Encoding<V>::sign));
+}
+
 // An exact result rounded to odd, from its nearest lane value and the sign of what that lacks.
 // Rounding it again, to at least two bits fewer, equals rounding once. A NaN error counts as none.
 template <class V>
 MP_INLINE V to_odd(V nearest, V error) {
-  V outward = from_bits(bits_of(error) ^ (bits_of(nearest) & Encoding<V>::sign));
+  V outward = outward_error(nearest, error);
   Bits<V> too_far = mask_of(outward < V{}), too_short = mask_of(outward > V{});
   return from_bits((bits_of(nearest) + too_far) | ((too_far | too_short) & 1));
 }
 
 template <class V>
 MP_INLINE V add_to_odd(V a, V b) {
-  V sum = a + b, b_part = sum - a;
-  return to_odd(sum, (a - (sum - b_part)) + (b - b_part));  // TwoSum
+  return to_odd(a + b, error_of_sum(a, b));
 }
 
 // The value that a rounding pass rounds. Two operands are in float64 lanes.
@@ -108,10 +132,12 @@ MP_INLINE V operate(V a, V b) {
   else return a;
 }
 
-// Random bits as the leading fraction bits of a double.
-template <class U>
-MP_INLINE U noise(U random, u64 mask) {
-  return random << 20 & mask;
+// The random bits that `mask` keeps of the low 32, as a number from 0 up to 1.
+template <class V>
+MP_INLINE V noise(Bits<V> random, u64 mask) {
+  if constexpr (sizeof(Scalar<V>) == 8)
+    return from_bits((random & mask) << 20 | Encoding<V>::one) - 1.0;
+  else return from_tally(Tally<V>((random & u32(mask)) >> 8)) * 0x1p-24f;
 }
 
 // The SplitMix64 output for one counter.
@@ -153,6 +179,20 @@ struct Rounder {
     else return settle<normal>(by_steps(x, random), x);
   }
 
+  // Rounds a + b stochastically in float32 lanes. There the random bits reach below the lane's last
+  // place, so a sum that was rounded to odd would not do.
+  MP_INLINE V round_sum(V a, V b, Bits<V> random) const {
+    const V nearest = a + b;
+    if constexpr (S::on_grid && S::has_fraction) {
+      // The error is under one last place, and so is the noise that the lane drops. Neither matters
+      // unless the noisy value is a value of the format, or one last place short of one.
+      const Bits<V> noisy = bits_of(settle_nan(nearest)) + noise_bits(random);
+      if (MP_LIKELY(!any(mask_of(((noisy + 1) & (dropped_bits() - 1)) == 0))))
+        return settle<false>(from_bits(noisy & ~dropped_bits()), nearest);
+    }
+    return settle<false>(by_steps_with_error(nearest, error_of_sum(a, b), random), nearest);
+  }
+
   // Whether a product's trip to the lane's top can end in the multiply-add that takes it.
   static constexpr bool can_stay_high =
       careful && !S::native && S::mode == Mode::Even && S::overflow == Overflow::Infinite;
@@ -182,6 +222,18 @@ struct Rounder {
   }
 
  private:
+  using Word = typename E::Word;
+
+  // The bits of the lane's encoding that a normal value of the format lacks.
+  MP_INLINE Word dropped_bits() const { return (Word(1) << (E::fraction_bits - grid.man)) - 1; }
+
+  // The leading random bits, in the place of those.
+  MP_INLINE Bits<V> noise_bits(Bits<V> random) const {
+    const Bits<V> kept = random & Word(grid.noise_mask);
+    if constexpr (sizeof(Word) == 8) return kept << 20 >> grid.man;
+    else return kept >> Word(9 + grid.man);
+  }
+
   // The power of two at or below |x| shift, kept within the format's range.
   MP_INLINE V shifted_binade(V x) const {
     V binade = from_bits(bits_of(x * grid.shift) & E::exponent);
@@ -211,14 +263,13 @@ struct Rounder {
 
   // Rounds at a fixed bit of the encoding; a carry moves into the exponent by itself.
   MP_INLINE V by_bits(V x, Bits<V> random) const {
-    using Word = typename E::Word;
-    const Word dropped = (Word(1) << (E::fraction_bits - grid.man)) - 1;
+    const Word dropped = dropped_bits();
     Bits<V> bits = bits_of(settle_nan(x));
     if constexpr (S::mode == Mode::Away) bits += dropped / 2 + 1;
     if constexpr (S::mode == Mode::Up) bits += mask_of(x > V{}) & dropped;
     if constexpr (S::mode == Mode::Down) bits += mask_of(x < V{}) & dropped;
     if constexpr (S::mode == Mode::Odd) bits |= (bits & dropped) + dropped;
-    if constexpr (S::mode == Mode::Stochastic) bits += noise(random, grid.noise_mask) >> grid.man;
+    if constexpr (S::mode == Mode::Stochastic) bits += noise_bits(random);
     return from_bits(bits & ~dropped);
   }
 
@@ -235,27 +286,39 @@ struct Rounder {
   // Counts the whole steps in x, and decides from the rest whether to take one more.
   MP_INLINE V by_steps(V x, Bits<V> random) const {
     V step = shifted_binade(x);
-    V steps = x * from_bits(2 * E::one - bits_of(step));
+    V steps = x * reciprocal_of_power(step);
     if constexpr (S::mode == Mode::Odd) {
       // Whatever lies strictly between two even counts becomes the odd one.
-      V even = truncate(steps * 0.5) * 2.0;
+      V even = truncate(steps * 0.5f) * 2.f;
       return (even == steps ? even : even + add_sign(splat<V>(1), x)) * step;
     }
     V whole = truncate(steps), rest = magnitude(steps - whole);
     if constexpr (S::mode == Mode::Zero) return whole * step;
     Bits<V> outward{};
-    if constexpr (S::mode == Mode::Away) outward = mask_of(rest >= 0.5);
+    if constexpr (S::mode == Mode::Away) outward = mask_of(rest >= 0.5f);
     if constexpr (S::mode == Mode::Up) outward = mask_of(steps > whole);
     if constexpr (S::mode == Mode::Down) outward = mask_of(steps < whole);
     if constexpr (S::mode == Mode::EvenCode) {
       // The codes count binades, from 1 for the smallest normal one.
       Bits<V> binades = (bits_of(step) ^ bits_of(splat<V>(grid.low))) >> E::fraction_bits;
       Bits<V> odd_code = mask_of((binades & 1) == 0) & mask_of(whole != V{});
-      outward = mask_of(rest > 0.5) | (mask_of(rest == 0.5) & odd_code);
+      outward = mask_of(rest > 0.5f) | (mask_of(rest == 0.5f) & odd_code);
     }
     if constexpr (S::mode == Mode::Stochastic)
-      outward = mask_of(rest >= 2.0 - from_bits(noise(random, grid.noise_mask) | E::one));
+      outward = mask_of(rest >= 1.f - noise<V>(random, grid.noise_mask));
     return (whole + add_sign(from_bits(outward & E::one), x)) * step;
+  }
+
+  // The same under stochastic rounding, for nearest + error. `margin` is exact, or else it
+  // outweighs the error both before and after it is rounded.
+  MP_INLINE V by_steps_with_error(V nearest, V error, Bits<V> random) const {
+    const V lacking = outward_error(nearest, error);
+    const V inner = from_bits(bits_of(nearest) + mask_of(lacking < V{}));  // the sum, cut short
+    const V step = shifted_binade(inner), per_step = reciprocal_of_power(step);
+    const V whole = truncate(inner * per_step), rest = magnitude(fma(nearest, per_step, -whole));
+    const V margin = rest - (1.f - noise<V>(random, grid.noise_mask));
+    const Bits<V> outward = mask_of(fma(lacking, per_step, margin) >= V{});
+    return (whole + add_sign(from_bits(outward & E::one), nearest)) * step;
   }
 
   // Applies the ends of the range to `rounded`, which came from x.
@@ -272,11 +335,10 @@ struct Rounder {
     } else if constexpr (S::overflow == Overflow::Stopped) {
       return is_finite(x) ? clamp(rounded, splat<V>(grid.largest)) : x;
     } else if constexpr (S::overflow == Overflow::Clamped) {
-      rounded = rounded > grid.largest ? splat<V>(grid.largest) : rounded;
-      return rounded < grid.lowest ? splat<V>(grid.lowest) : rounded;
+      return within(rounded, splat<V>(grid.lowest), splat<V>(grid.largest));
     } else if constexpr (S::overflow == Overflow::Wrapped) {
-      V turns = (rounded - grid.lowest) * (-0.5 / grid.lowest), whole = truncate(turns);
-      return fma(whole > turns ? whole - 1.0 : whole, splat<V>(2 * grid.lowest), rounded);
+      const V turns = round_down((rounded - grid.lowest) * (-0.5f / grid.lowest));
+      return fma(turns, splat<V>(2 * grid.lowest), rounded);
     } else {
       // A finite value that is rounded toward zero stops at the largest finite one.
       V limit = splat<V>(grid.overflow), largest = splat<V>(grid.largest);

@@ -59,7 +59,7 @@ struct Rounder<V, TableStyle<M, direct>, careful, lagging> {
   // Under stochastic rounding the starts are the values. As in a float, noise moves x outward.
   MP_INLINE Bits<V> goes_up(V x, Bits<V> index, Bits<V> random) const {
     const V low = look_up(grid.table.starts, index), high = look_up(grid.table.starts + 1, index);
-    const V share = from_bits(noise(random, grid.noise_mask) | E::one) - 1.0, rest = 1.0 - share;
+    const V share = noise<V>(random, grid.noise_mask), rest = 1.0 - share;
     const Bits<V> negative = mask_of(x < V{});
     const Bits<V> if_negative = mask_of(x > add_to_odd(low * rest, high * share));
     const Bits<V> if_positive = mask_of(x >= add_to_odd(low * share, high * rest));

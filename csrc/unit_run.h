@@ -11,11 +11,6 @@ MP_INLINE V power_below(V x) {
   return from_bits(bits_of(x) & Encoding<V>::exponent);
 }
 
-template <class V>
-MP_INLINE V reciprocal_of_power(V x) {
-  return from_bits(2 * Encoding<V>::one - bits_of(x));
-}
-
 // Two to a factor's exponent. A subnormal has the smallest normal one, and a zero has none.
 template <class V>
 MP_INLINE V binade_of(V x, Scalar<V> min_normal) {

@@ -51,7 +51,7 @@ class ScaledBlock {
         State sums[kPanelVectors];
         MP_UNROLL
         for (int v = 0; v < kPanelVectors; v++) {
-          Bits<V> index{};
+          Indices<V> index{};
           if constexpr (State::stochastic)
             for (int i = 0, column = at + v * kWidth; i < least(kWidth, columns.count - column);
                  i++)
@@ -139,7 +139,7 @@ class ScaledDepthwiseBlock {
     const float *a, *b;
     const double *a_scales, *b_scales;
     i64 a_scale_step, b_scale_step;
-    Bits<V> out;
+    Indices<V> out;
   };
 
   MP_INLINE void add_block(const Job& job, const Channels& channels, const i64* block,
@@ -159,7 +159,7 @@ class ScaledDepthwiseBlock {
               a_scale * scales_at(b_scales + scale_columns[i], channels.b_scale_step));
     }
     for (int i = 0; i < columns; i++) {
-      State sum = State::start(job.seed, channels.out + Lane<V>::Word(out_columns[i]), V{});
+      State sum = State::start(job.seed, channels.out + u64(out_columns[i]), V{});
       Tile<1, true> tile(job, &sum, 0);
       for (i64 k = 0; k < job.terms.count; k++) {
         tile.reach(k);
@@ -197,7 +197,7 @@ class ScaledDepthwiseBlock {
           scales.b + channel * scales.batch.stride[kB][0],
           scales.batch.stride[kA][0],
           scales.batch.stride[kB][0],
-          Bits<V>{}};
+          Indices<V>{}};
       if constexpr (State::stochastic)
         for (int i = 0; i < kWidth; i++) channels.out[i] = out_row + (channel + i) * out_step;
       for (int i = 0; i < columns; i++) totals[i] = kNoTotal - Stored{};

@@ -64,7 +64,7 @@ class Block {
     const auto unit = Unit<true>::of(job);
     for (int row = 0; row < rows.count; row++)
       for (int at = 0; at < panel_count * kPanelColumns; at += kWidth) {
-        Bits<V> index{};
+        Indices<V> index{};
         if constexpr (State::stochastic)
           for (int i = 0; i < least(kWidth, columns.count - at); i++)
             index[i] = out_offset + rows.out[row] + columns.out[at + i];

@@ -133,11 +133,11 @@ class DepthwiseBlock {
     const i64 out_step = job.batch.stride[kOut][0], out_row = offset_of(job.rows, kOut, row);
 
     for (int v = 0; v < vectors; v++) {
-      Bits<V> index{};
+      Indices<V> index{};
       if constexpr (State::stochastic)
         for (int i = 0; i < kWidth; i++) index[i] = out_row + (channel_of(v) + i) * out_step;
       for (int i = 0; i < tiled_columns; i++)
-        sums[v][i] = State::start(job.seed, index + Lane<V>::Word(out_columns[i]), V{});
+        sums[v][i] = State::start(job.seed, index + u64(out_columns[i]), V{});
     }
 
     Attempts quick;

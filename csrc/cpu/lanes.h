@@ -35,6 +35,7 @@ typedef double Doubles __attribute__((vector_size(kVectorBytes)));
 typedef u32 Words __attribute__((vector_size(kVectorBytes)));
 typedef int Integers __attribute__((vector_size(kVectorBytes)));
 typedef u64 LongWords __attribute__((vector_size(kVectorBytes)));
+typedef u64 TwiceLongWords __attribute__((vector_size(2 * kVectorBytes)));
 typedef float HalfOfFloats __attribute__((vector_size(kVectorBytes / 2)));
 
 template <class V>
@@ -46,6 +47,7 @@ struct Lane<Floats> {
   using Bits = Words;
   using Stored = Floats;
   using Tally = Integers;
+  using Indices = TwiceLongWords;
 };
 template <>
 struct Lane<Doubles> {
@@ -54,6 +56,7 @@ struct Lane<Doubles> {
   using Bits = LongWords;
   using Stored = HalfOfFloats;
   using Tally = Doubles;
+  using Indices = LongWords;
 };
 
 template <class V>
@@ -76,11 +79,23 @@ MP_INLINE auto mask_of(Comparison x) {
 }
 
 // x86 and Arm make quiet NaNs with an empty payload, which no rounding increment can carry out of.
-MP_INLINE Doubles settle_nan(Doubles x) { return x; }
+template <class V>
+MP_INLINE V settle_nan(V x) {
+  return x;
+}
+
+// As much of each 64-bit word as a lane of B holds.
+template <class B, class Long>
+MP_INLINE B low_words(const Long& words) {
+  return __builtin_convertvector(words, B);
+}
 
 #if defined(MP_AVX512)
 MP_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 MP_INLINE Doubles fma(Doubles a, Doubles b, Doubles c) { return _mm512_fmadd_pd(a, b, c); }
+MP_INLINE Floats truncate(Floats x) {
+  return _mm512_roundscale_ps(x, _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC);
+}
 MP_INLINE Doubles truncate(Doubles x) {
   return _mm512_roundscale_pd(x, _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC);
 }
@@ -92,6 +107,9 @@ MP_INLINE bool any(Words mask) { return _mm512_test_epi32_mask((__m512i)mask, (_
 #elif defined(MP_AVX2)
 MP_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 MP_INLINE Doubles fma(Doubles a, Doubles b, Doubles c) { return _mm256_fmadd_pd(a, b, c); }
+MP_INLINE Floats truncate(Floats x) {
+  return _mm256_round_ps(x, _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC);
+}
 MP_INLINE Doubles truncate(Doubles x) {
   return _mm256_round_pd(x, _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC);
 }
@@ -104,6 +122,7 @@ MP_INLINE bool any(Words mask) { return _mm256_movemask_ps((__m256)mask); }
 #if defined(MP_NEON)
 MP_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 MP_INLINE Doubles fma(Doubles a, Doubles b, Doubles c) { return vfmaq_f64(c, a, b); }
+MP_INLINE Floats truncate(Floats x) { return vrndq_f32(x); }
 MP_INLINE Doubles truncate(Doubles x) { return vrndq_f64(x); }
 #else
 MP_INLINE Floats fma(Floats a, Floats b, Floats c) {
@@ -113,6 +132,10 @@ MP_INLINE Floats fma(Floats a, Floats b, Floats c) {
 MP_INLINE Doubles fma(Doubles a, Doubles b, Doubles c) {
   for (int i = 0; i < kLanes<Doubles>; i++) c[i] = __builtin_fma(a[i], b[i], c[i]);
   return c;
+}
+MP_INLINE Floats truncate(Floats x) {
+  for (int i = 0; i < kLanes<Floats>; i++) x[i] = __builtin_truncf(x[i]);
+  return x;
 }
 MP_INLINE Doubles truncate(Doubles x) {
   for (int i = 0; i < kLanes<Doubles>; i++) x[i] = __builtin_trunc(x[i]);
@@ -131,8 +154,10 @@ MP_INLINE bool any(Words mask) {
 MP_INLINE Floats widen(Floats x) { return x; }
 MP_INLINE Doubles widen(Doubles x) { return x; }
 MP_INLINE bool any(LongWords mask) { return any((Words)mask); }
+MP_INLINE Words multiply_low(Words a, Words b) { return a * b; }
 
-// What a NaN gives does not matter in these. GCC would make a comparison and a blend of each.
+// With a NaN, `lesser` and `greater` give b, and what the others give does not matter. GCC would
+// make a comparison and a blend of each.
 #if defined(MP_AVX512)
 MP_INLINE Floats lesser(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 MP_INLINE Doubles lesser(Doubles a, Doubles b) { return _mm512_min_pd(a, b); }
@@ -176,6 +201,12 @@ MP_INLINE V max_magnitude(V x, V floor) {
   return greater(from_bits(bits_of(x) & ~typename Lane<V>::Word(0) >> 1), floor);
 }
 #endif
+
+// Limits x to a range, and lets a NaN through.
+template <class V>
+MP_INLINE V within(V x, V lowest, V largest) {
+  return greater(lowest, lesser(largest, x));
+}
 
 // A vector's worth of a tensor's elements, which may be narrower than the lanes.
 template <class V>

@@ -15,6 +15,7 @@ struct Lane<float> {
   using Word = u32;
   using Bits = u32;
   using Tally = int;
+  using Indices = u64;
 };
 template <>
 struct Lane<double> {
@@ -22,6 +23,7 @@ struct Lane<double> {
   using Word = u64;
   using Bits = u64;
   using Tally = double;
+  using Indices = u64;
 };
 
 MP_INLINE u32 bits_of(float x) { return __float_as_uint(x); }
@@ -30,10 +32,16 @@ MP_INLINE float from_bits(u32 x) { return __uint_as_float(x); }
 MP_INLINE double from_bits(u64 x) { return __longlong_as_double(x); }
 MP_INLINE int mask_of(bool x) { return -int(x); }
 MP_INLINE bool any(u64 mask) { return mask; }
+template <class B>
+MP_INLINE B low_words(u64 word) {
+  return B(word);
+}
 
 MP_INLINE float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 MP_INLINE double fma(double a, double b, double c) { return __fma_rn(a, b, c); }
+MP_INLINE float truncate(float x) { return truncf(x); }
 MP_INLINE double truncate(double x) { return trunc(x); }
+MP_INLINE u32 multiply_low(u32 a, u32 b) { return a * b; }
 MP_INLINE u64 multiply_low(u64 a, u64 b) { return u32(a) * u32(b); }
 MP_INLINE double to_float32(double x) { return float(x); }
 MP_INLINE int to_tally(float x) { return x; }
@@ -46,6 +54,11 @@ MP_INLINE float clamp(float x, float top) { return fmaxf(fminf(x, top), -top); }
 MP_INLINE double clamp(double x, double top) { return fmax(fmin(x, top), -top); }
 MP_INLINE float max_magnitude(float x, float floor) { return fmaxf(fabsf(x), floor); }
 MP_INLINE double max_magnitude(double x, double floor) { return fmax(fabs(x), floor); }
+// Limits x to a range, and lets a NaN through.
+template <class V>
+MP_INLINE V within(V x, V lowest, V largest) {
+  return x > largest ? largest : x < lowest ? lowest : x;
+}
 template <class T>
 MP_INLINE float look_up(const T* table, u32 index) {
   return table[index];
@@ -56,6 +69,7 @@ MP_INLINE double look_up(const T* table, u64 index) {
 }
 
 // A GPU's NaN may have every payload bit set, and a rounding increment would carry out of it.
+MP_INLINE float settle_nan(float x) { return x != x ? from_bits(0x7fc00000u) : x; }
 MP_INLINE double settle_nan(double x) { return x != x ? from_bits(0x7ff8ull << 48) : x; }
 
 using u16 = unsigned short;

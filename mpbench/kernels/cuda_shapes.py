@@ -41,7 +41,7 @@ class Tile:
 # Fields: rows, columns, terms, thread_rows, thread_columns, unroll, blocks_per_sm.
 # For kernels that work on two 16-bit values at once.
 _PAIR_TILES = (Tile(128, 128, 16, 8, 8, 4, 2), Tile(64, 256, 16, 8, 8, 4, 2))
-# For sums that take one float32 register each.
+# For sums that take one or two float32 registers each.
 _LIGHT_TILES = (Tile(128, 128, 16, 8, 8, 1, 1), Tile(64, 256, 16, 8, 8, 1, 1))
 _MEDIUM_TILE = Tile(64, 64, 16, 4, 4, 2, 1)
 _LONG_RUN_TILE = Tile(32, 32, 64, 2, 2, 1, 1)  # for a matrix unit that takes 64 terms

@@ -167,9 +167,10 @@ def contract(
     out = a.new_empty(loops.out_shape)
     if not out.numel():
         return out
-    plan = contraction_plan(arithmetic)
+    backend = backend_of(out.device)
+    plan = contraction_plan(arithmetic, for_gpu=isinstance(backend, CudaBackend))
     job = contraction_job(plan, loops, a, b, bias, out, seed)
-    backend_of(out.device).contract(plan, job, out.device)
+    backend.contract(plan, job, out.device)
     return out
 
 

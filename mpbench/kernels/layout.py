@@ -156,11 +156,11 @@ def _lane(name: str, real: type, precision: int, max_exponent: int) -> Lane:
         "Contraction",
         _fields(_POINTER, "a b out bias differences"),
         _fields(_U64, "seed"),
-        _fields(_I64, "chunk padded"),
+        _fields(_I64, "chunk padded is_phase first_output first_term"),
         _fields(Axes, "batch rows columns terms"),
         _fields(mac_constants, "quick careful"),
         _fields(unit_constants, "unit"),
-        _fields(real, "product_step last_place"),
+        _fields(real, "product_step last_place high_place"),
     )
     rounding = _struct(
         "Rounding",

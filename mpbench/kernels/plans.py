@@ -64,7 +64,7 @@ class KernelPlan:
     prelude: str  # the C++ definitions that specialise a kernel
     job: ctypes.Structure  # the kernel's argument, with only its constants filled in
     pair: str | None = None  # the CUDA type whose 16-bit instructions are this arithmetic
-    light: bool = False  # a sum takes one float32 register
+    light: bool = False  # a step takes few enough registers for CUDA's largest tiles
     operation: Operation = Operation.ROUND
 
 
@@ -133,8 +133,10 @@ def scaling_plan(rule: ScaleRule) -> KernelPlan:
 
 
 @cache
-def contraction_plan(arithmetic: Arithmetic) -> KernelPlan:
+def contraction_plan(arithmetic: Arithmetic, for_gpu: bool = False) -> KernelPlan:
     """Returns the plan of a contraction, with each shortcut that is proven to change no bit.
+
+    Most GPUs are slow in float64, so a plan `for_gpu` spends more instructions to avoid it.
 
     Raises:
         InputError: An integer sum would get terms that are no integers, or a block-scaled unit
@@ -144,11 +146,11 @@ def contraction_plan(arithmetic: Arithmetic) -> KernelPlan:
     unit = resolved.spec.accumulator.unit
     if unit:
         return _unit_plan(resolved, unit, unit_plans.fastest_lane(resolved, unit))
-    return _stage_plan(resolved, proven_shortcuts(resolved))
+    return _stage_plan(resolved, proven_shortcuts(resolved, for_gpu))
 
 
-def general_plan(arithmetic: Arithmetic) -> KernelPlan:
-    """Returns the plan of a contraction with no shortcut, whose bits every other plan must give."""
+def general_plan(arithmetic: Arithmetic, for_gpu: bool = False) -> KernelPlan:
+    """Returns the plan with no shortcut, the same on any device, whose bits all others must give."""
     resolved = _resolved_and_checked(arithmetic)
     unit = resolved.spec.accumulator.unit
     if unit:
@@ -179,10 +181,11 @@ def unbounded_plan(arithmetic: Arithmetic) -> KernelPlan:
     return _stage_plan(replace(resolved, spec=spec), Shortcuts())
 
 
-def plan_for(text: str) -> KernelPlan:
+def plan_for(text: str, for_gpu: bool = False) -> KernelPlan:
     """Returns the plan of a spec's forward pass."""
     spec = parse_spec(text)
-    return contraction_plan(Arithmetic(spec.operands.element, spec.weight_format.element, spec))
+    arithmetic = Arithmetic(spec.operands.element, spec.weight_format.element, spec)
+    return contraction_plan(arithmetic, for_gpu)
 
 
 def _resolved_and_checked(arithmetic: Arithmetic) -> Arithmetic:
@@ -222,11 +225,16 @@ def _stage_plan(arithmetic: Arithmetic, shortcuts: Shortcuts) -> KernelPlan:
         quick=constants(shortcuts.quick_scale, quick=True),
         careful=constants(shortcuts.careful_scale, quick=False),
     )
+    if shortcuts.split_terms:
+        job.chunk = shortcuts.split_terms
+        job.last_place = math.ldexp(1, total.step_exponent)
+        job.high_place = math.ldexp(1, total.step_exponent + total.bits // 2)
     prelude = contraction_prelude(
         arithmetic,
         lane,
         product_style=style_of(product, lane, shortcuts.product_on_grid),
         sum_style=style_of(total, lane, shortcuts.sum_on_grid),
+        splits=shortcuts.split_terms > 0,
         fused=spec.product is None,
         sticky=not (shortcuts.plain_add or spec.accumulator.is_exact),
         coded=spec.table is not None,

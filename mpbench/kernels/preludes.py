@@ -36,10 +36,20 @@ def sum_values(arithmetic: Arithmetic) -> int:
 
 
 def contraction_prelude(
-    arithmetic: Arithmetic, lane: Lane, product_style: str, sum_style: str, **chosen_flags: bool
+    arithmetic: Arithmetic,
+    lane: Lane,
+    product_style: str,
+    sum_style: str,
+    splits: bool = False,
+    **chosen_flags: bool,
 ) -> str:
-    """Returns the C++ struct that csrc/arithmetic.h reads. A flag that is not chosen is off."""
+    """Returns the C++ struct that csrc/arithmetic.h reads. A flag that is not chosen is off.
+
+    With `splits`, the sum is held as in csrc/split_sum.h.
+    """
     accumulator = arithmetic.spec.accumulator
+    summation = "Split" if splits else _summation(accumulator)
+    values = 2 if splits else sum_values(arithmetic)
     flags = dict.fromkeys(_OPTIONAL_FLAGS, False) | chosen_flags
     flags["starts"] = arithmetic.starts and not accumulator.is_exact  # which has no order
     flags["matrix_unit"] = accumulator.unit is not None
@@ -52,8 +62,8 @@ def contraction_prelude(
             "struct KernelPlan {",
             f"  using Product = {product_style};",
             f"  using Sum = {sum_style};",
-            f"  static constexpr Summation summation = Summation::{_summation(accumulator)};",
-            f"  static constexpr int sum_values = {sum_values(arithmetic)};",
+            f"  static constexpr Summation summation = Summation::{summation};",
+            f"  static constexpr int sum_values = {values};",
             f"  static constexpr Adder adder = Adder::{adder.title()};",
             f"  static constexpr int unit_terms = {unit_terms};",
             *(f"  static constexpr bool {name} = {int(value)};" for name, value in flags.items()),

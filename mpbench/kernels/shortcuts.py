@@ -36,6 +36,7 @@ from mpbench.kernels.value_tables import is_direct
 # The proofs are about these. Any other, a subclass too, gets the general path until it is listed.
 _PROVEN_MULTIPLIERS = (ExactMultiplier, RoundedMultiplier, TableMultiplier)
 _PROVEN_ACCUMULATORS = (SequentialSum, ChunkedSum, KahanSum, TreeSum)
+_FEWEST_SPLIT_TERMS_ON_CPU = 32  # between carries; with fewer, float64 lanes are as fast
 
 
 @dataclass(frozen=True)
@@ -52,13 +53,15 @@ class Shortcuts:
     careful_scale: int = 0  # each pass holds its numbers times two to this power
     quick_scale: int = 0
     pair: str | None = None  # the CUDA type whose 16-bit instructions are this arithmetic
-    light: bool = False  # a sum takes one float32 register
+    light: bool = False  # a step takes few enough registers for CUDA's largest tiles
+    split_terms: int = 0  # the terms between the carries of a sum in two float32 parts
 
 
-def proven_shortcuts(arithmetic: Arithmetic) -> Shortcuts:
+def proven_shortcuts(arithmetic: Arithmetic, for_gpu: bool) -> Shortcuts:
     """Returns the shortcuts that change no bit of an arithmetic.
 
-    It must have no matrix unit, and its intN stages must be resolved.
+    It must have no matrix unit, and its intN stages must be resolved. A GPU gets float32 lanes
+    wherever they are exact, and a CPU where they are faster too.
     """
     spec = arithmetic.spec
     if type(spec.multiplier) not in _PROVEN_MULTIPLIERS:
@@ -72,16 +75,143 @@ def proven_shortcuts(arithmetic: Arithmetic) -> Shortcuts:
         return Shortcuts()
     if spec.table:
         return _table_multiplier_shortcuts(arithmetic, floats[-1])
-    return _float_shortcuts(arithmetic, floats)
+    if _only_overflows(arithmetic, floats):
+        terms = _terms_between_carries(arithmetic, floats[-1])
+        if terms >= (1 if for_gpu else _FEWEST_SPLIT_TERMS_ON_CPU):
+            return _split_sum_shortcuts(floats[-1], terms)
+        if _integers_fit_float32(arithmetic, floats):
+            return _integer_shortcuts(arithmetic, floats[-1])
+    return _float_shortcuts(arithmetic, floats, _lane_for(arithmetic, floats, for_gpu))
 
 
-def _float_shortcuts(arithmetic: Arithmetic, stages: list[FloatFormat]) -> Shortcuts:
+def _only_overflows(arithmetic: Arithmetic, stages: list[FloatFormat]) -> bool:
+    """Whether each stage is fixed point that never rounds, and float32 holds every product."""
+    return (
+        all(stage.is_fixed for stage in stages)
+        and arithmetic.product_step >= stages[0].step_exponent
+        and arithmetic.term_step >= stages[-1].step_exponent
+        and _products_fit_float32(arithmetic)
+        and all(_far_from_float32_ends(stage) for stage in stages)
+    )
+
+
+def _far_from_float32_ends(stage: FloatFormat) -> bool:
+    return stage.step_exponent > -100 and stage.max_exponent < 100
+
+
+def _integers_fit_float32(arithmetic: Arithmetic, stages: list[FloatFormat]) -> bool:
+    """Whether stages that only overflow do so rightly after a float32 addition.
+
+    An addition is exact up to 2^24 steps. A larger result stays as large when it is rounded, and so
+    saturates all the same. But one that wraps must be exact, even once the lowest value is taken off.
+    """
+    if not any(stage.wraps for stage in stages):
+        return all(stage.precision <= FLOAT.precision for stage in stages)
+    total = stages[-1]
+    top = max(arithmetic.product_top, arithmetic.term_top, total.max_exponent + 1)
+    return top - total.step_exponent <= FLOAT.precision - 2
+
+
+def _integer_shortcuts(arithmetic: Arithmetic, total: FloatFormat) -> Shortcuts:
+    """The quick pass only multiplies and adds, with the ends of the range at the lane's."""
+    spec = arithmetic.spec
+    has_quick = spec.product is None and total.max_exponent > 0
+    return Shortcuts(
+        lane=FLOAT,
+        plain_add=True,
+        product_on_grid=True,
+        sum_on_grid=True,
+        has_quick=has_quick,
+        quick_scale=FLOAT.max_exponent - total.max_exponent if has_quick else 0,
+        light=type(spec.accumulator) is SequentialSum,
+    )
+
+
+def _terms_between_carries(arithmetic: Arithmetic, total: FloatFormat) -> int:
+    """Returns how many terms the low part of a split sum takes at once, or 0 if it is not split.
+
+    In steps of a sum of N bits, the high part is a multiple of 2^(N // 2), which float32 holds if N
+    is at most 44. A carry leaves the low part under 2^22. Terms add up to 2^23 and a bias up to
+    2^22, so that part stays exact. An infinite term would need exact bounds to saturate at.
+    """
+    spec = arithmetic.spec
+    parts = arithmetic.a, arithmetic.b, arithmetic.bias
+    term_bits = arithmetic.term_top - total.step_exponent
+    is_split = (
+        type(spec.accumulator) is SequentialSum
+        and spec.product is None
+        and (total.wraps or total.precision > FLOAT.precision)
+        and total.bits <= 44
+        and term_bits <= 22
+        and all(isinstance(part, FloatFormat) and part.saturates for part in parts)
+    )
+    return 1 << (23 - term_bits) if is_split else 0
+
+
+def _split_sum_shortcuts(total: FloatFormat, terms: int) -> Shortcuts:
+    """A sum that wraps has no order, so its quick pass fails only on a NaN.
+
+    In one that saturates, the lane overflows once the high part is halfway to an end of the range.
+    That is at least 2^24 steps short of the end, and the low part never reaches so far.
+    """
+    has_quick = total.wraps or total.max_exponent > 0
+    overflow_scale = FLOAT.max_exponent + 1 - total.max_exponent
+    return Shortcuts(
+        lane=FLOAT,
+        plain_add=True,
+        product_on_grid=True,
+        sum_on_grid=True,
+        has_quick=has_quick,
+        quick_scale=overflow_scale if has_quick and not total.wraps else 0,
+        light=True,
+        split_terms=terms,
+    )
+
+
+def _lane_for(arithmetic: Arithmetic, stages: list[FloatFormat], for_gpu: bool) -> Lane:
+    if all(map(ties_to_even, stages)):
+        return FLOAT if _float32_is_enough(arithmetic, stages) else DOUBLE
+    if not _other_modes_fit_float32(arithmetic, stages):
+        return DOUBLE
+    # On a CPU, an addition's error takes more instructions than float64 lanes do. Stochastic
+    # rounding seldom needs it, if the sum is short and no term has bits below its least step.
+    total = stages[-1]
+    is_on_grid = arithmetic.term_step >= total.step_exponent
+    seldom_needs_error = total.stochastic and is_on_grid and total.man <= FLOAT16.man
+    if for_gpu or seldom_needs_error or _plain_add_is_enough(arithmetic, total, FLOAT):
+        return FLOAT
+    return DOUBLE
+
+
+def _other_modes_fit_float32(arithmetic: Arithmetic, stages: list[FloatFormat]) -> bool:
+    """Whether float32 lanes give the exact answers, where some stage does not tie to even.
+
+    They do if each product is exact, and TwoSum finds each addition's error. The sum is then rounded
+    to odd, which needs two bits to spare, or stochastically with its error beside it.
+    """
+    if any(stage.man > FLOAT32.man - 2 or stage.wraps for stage in stages if stage != FLOAT32):
+        return False
+    if any(ties_to_even(stage) and stage != FLOAT32 for stage in stages):
+        return False
+    emulated = [stage for stage in stages if stage != FLOAT32]
+    top = max(arithmetic.term_top, *(stage.max_exponent + 1 for stage in emulated))
+    # Rounding divides by a step, and the least that it divides must not underflow.
+    least = min(arithmetic.product_step, arithmetic.term_step, *(s.step_exponent for s in emulated))
+    greatest_step = max(0, *(stage.max_exponent for stage in emulated))
+    return (
+        _products_fit_float32(arithmetic)
+        and arithmetic.bias.precision < FLOAT.precision  # TwoSum may overflow on the largest float
+        and top < FLOAT.max_exponent
+        and least - greatest_step >= FLOAT32.min_exponent
+    )
+
+
+def _float_shortcuts(arithmetic: Arithmetic, stages: list[FloatFormat], lane: Lane) -> Shortcuts:
     spec = arithmetic.spec
     product, total = stages[0], stages[-1]  # a kernel with exact products ignores the first
-    lane = FLOAT if _float32_is_enough(arithmetic, stages) else DOUBLE
     emulated = [stage for stage in stages if not is_native(stage, lane)]
     in_order = type(spec.accumulator) is SequentialSum
-    light = in_order and lane is FLOAT
+    light = in_order and lane is FLOAT and not any(stage.stochastic for stage in stages)
     has_quick = bool(emulated) and all(map(_suits_quick_pass, emulated))
     has_table = light and has_quick and spec.product in emulated
     careful_scale = _careful_scale(stages, lane)
@@ -231,12 +361,12 @@ def _plain_add_is_enough(arithmetic: Arithmetic, total: FloatFormat, lane: Lane)
 
 
 def _float32_is_enough(arithmetic: Arithmetic, stages: list[FloatFormat]) -> bool:
-    """Whether float32 lanes give the exact answers. Float64 lanes always do."""
+    """Whether float32 lanes give the exact answers under ties-to-even. Float64 lanes always do."""
     product = stages[0] if arithmetic.spec.product else None
     total = stages[-1]
     emulated = [stage for stage in stages if stage != FLOAT32]
     # The rounding tricks need more than man + 2 spare bits, and a product with two to spare.
-    if any(not ties_to_even(stage) or stage.man > 10 or stage.wraps for stage in emulated):
+    if any(stage.man > 10 or stage.wraps for stage in emulated):
         return False
     if product in emulated and arithmetic.product_bits > FLOAT.precision - 2:
         return False

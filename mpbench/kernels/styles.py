@@ -107,7 +107,7 @@ def style_of(stage: KernelFormat, lane: Lane, on_grid: bool, overflow: str | Non
 
 def grid_of(stage: KernelFormat, lane: Lane, scale: int, quick: bool = False) -> ctypes.Structure:
     """Returns the constants that round to a format, for numbers held times 2^`scale`."""
-    noise_mask = ((1 << stage.random_bits) - 1) << (52 - stage.random_bits)
+    noise_mask = ((1 << stage.random_bits) - 1) << (32 - stage.random_bits)
     if isinstance(stage, TableFormat):  # whose arrays lie on a job's device
         return lane.grid(noise_mask=noise_mask, man=direct_fraction_bits(stage) or 0)
     shift = extra_bits(stage, lane) if ties_to_even(stage) else -stage.man
