@@ -16,7 +16,8 @@ from mpbench.kernels.plans import plan_for
 
 _INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(.*?);", re.MULTILINE)
 _BRANCH = re.compile(r"\bBRA\b.*0x([0-9a-f]+)")
-_FUSED = re.compile(r"\b(FFMA|HFMA2|DFMA)\b")
+_FLOAT64 = re.compile(r"\bD(ADD|MUL|FMA|SETP|MNMX)\b|\.F64\b")
+_ARITHMETIC = re.compile(r"\b(FFMA|FMUL|FADD|HFMA2|DFMA|DMUL|DADD)\b")
 _BARRIER = re.compile("BAR")
 _RESOURCE = re.compile(r"([A-Z]+):(\d+)")
 
@@ -27,6 +28,7 @@ class Figures:
 
     inner: float  # instructions a MAC in the loop over a tile's terms
     whole: float  # the same with loading the tile and the barriers
+    float64: int  # instructions in all of the kernel, its careful pass included
     registers: int
     spilled_bytes: int
     shared_bytes: int
@@ -34,12 +36,13 @@ class Figures:
 
 def measure(spec: str, tile_number: int = 0, arch: int = 90) -> tuple[Tile, Figures]:
     """Compiles a spec's kernel for one of its tiles, largest first, and counts what it costs."""
-    plan = plan_for(spec)
+    plan = plan_for(spec, for_gpu=True)
     tile = tiles_for(plan, arch)[tile_number]
     cubin = nvrtc.build(tiled_kernel(plan, arch, tile, (True, False)).source, arch)
     outputs = tile.thread_rows * tile.thread_columns
     # The quick pass comes first, and its loops end from the inside out: terms, then tiles.
-    computing = [loop for loop in _loops(cubin) if _count(_FUSED, loop) >= outputs / 2]
+    code = _code(cubin)
+    computing = [loop for loop in _loops(code) if _count(_ARITHMETIC, loop) >= outputs / 2]
     inner = computing[0]
     outer = next(loop for loop in computing if _count(_BARRIER, loop))
     loading = len(outer) - len(inner)  # an upper bound: it counts the unrolled loop's remainder too
@@ -48,16 +51,21 @@ def measure(spec: str, tile_number: int = 0, arch: int = 90) -> tuple[Tile, Figu
     return tile, Figures(
         inner=per_mac,
         whole=per_mac + loading / (tile.terms * outputs),
+        float64=_count(_FLOAT64, [instruction for _, instruction in code]),
         registers=int(usage["REG"]),
         spilled_bytes=int(usage["STACK"]) + int(usage["LOCAL"]),
         shared_bytes=int(usage["SHARED"]),
     )
 
 
-def _loops(cubin: Path) -> list[list[str]]:
-    """Returns the instructions of each loop, from a backward branch's target up to the branch."""
+def _code(cubin: Path) -> list[tuple[int, str]]:
+    """Returns each instruction, after its address."""
     listing = _INSTRUCTION.findall(_cuobjdump("-sass", cubin))
-    code = [(int(address, 16), instruction) for address, instruction in listing]
+    return [(int(address, 16), instruction) for address, instruction in listing]
+
+
+def _loops(code: list[tuple[int, str]]) -> list[list[str]]:
+    """Returns the instructions of each loop, from a backward branch's target up to the branch."""
     loops = []
     for end, last_instruction in code:
         branch = _BRANCH.search(last_instruction)
@@ -89,14 +97,15 @@ def main() -> None:
     parser.add_argument("--arch", type=int, default=90)
     parser.add_argument("--tiles", type=int, default=2, help="how many tiles, largest first")
     options = parser.parse_args()
-    print("| Spec | Tile | Inner loop | With loads | Registers | Spilled bytes | Shared bytes |")
-    print("| --- " * 7 + "|")
+    counts = "Inner loop | With loads | Float64 instructions"
+    print(f"| Spec | Tile | {counts} | Registers | Spilled bytes | Shared bytes |")
+    print("| --- " * 8 + "|")
     for spec in options.specs:
         for number in range(options.tiles):
             tile, figures = measure(spec, number, options.arch)
             print(
                 f"| `{spec}` | {tile.rows}×{tile.columns} "  # noqa: RUF001
-                f"| {figures.inner:.2f} | {figures.whole:.2f} "
+                f"| {figures.inner:.2f} | {figures.whole:.2f} | {figures.float64} "
                 f"| {figures.registers} | {figures.spilled_bytes} | {figures.shared_bytes} |"
             )
 

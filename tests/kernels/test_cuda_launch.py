@@ -42,7 +42,7 @@ def kernels_of(text, arch, tile_numbers):
     other_operation = list(Operation)[1 + ARCHS.index(arch)]
     for operation in (Operation.ROUND, other_operation):
         yield cuda_shapes.rounding_kernel(rounding_plan(parse_spec(text).operands, operation))
-    plan = plan_for(text)
+    plan = plan_for(text, for_gpu=True)
     yield cuda_shapes.direct_kernel(plan)
     tiles = cuda_shapes.tiles_for(plan, arch)
     for number in tile_numbers:
@@ -78,7 +78,7 @@ def test_a_unit_that_rounds_its_initial_value_compiles():
 @pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize("text", cases.KINDS)
 def test_every_tile_of_every_kind_compiles(text, arch):
-    tile_count = len(cuda_shapes.tiles_for(plan_for(text), arch))
+    tile_count = len(cuda_shapes.tiles_for(plan_for(text, for_gpu=True), arch))
     for kernel in kernels_of(text, arch, range(tile_count)):
         assert_compiles(kernel, arch)
 
@@ -89,6 +89,20 @@ def test_instructions_for_each_mac(text, most):
     _, figures = cuda_report.measure(text)
     assert 0.5 < figures.inner <= most
     assert figures.spilled_bytes == 0
+
+
+@pytest.mark.parametrize("text", ["int8/int32", "int8/int16", "e5m10:rz", "e4m3fn/e6m5:sr"])
+def test_common_specs_need_no_float64(text):
+    pytest.importorskip("triton")
+    _, figures = cuda_report.measure(text, arch=89)
+    assert figures.float64 == 0
+    assert figures.spilled_bytes == 0
+
+
+def test_the_report_counts_float64_instructions():
+    pytest.importorskip("triton")
+    _, figures = cuda_report.measure("e8m23:rd", tile_number=-1, arch=89)
+    assert figures.float64 > 0
 
 
 def test_a_gpu_newer_than_nvrtc_gets_ptx_and_an_old_one_an_error():
