@@ -8,6 +8,7 @@ namespace mpbench {
 struct Shared {
   float a[kThreads];
   i64 b_terms[kThreads];
+  TermNumbers numbers;
 };
 
 template <bool careful>
@@ -22,6 +23,7 @@ MP_INLINE State pass(const Job& job, Shared& shared, const float* a, const float
       const Place place = locate(job.terms, first + threadIdx.x);
       shared.a[threadIdx.x] = a[place.at[kA]];
       shared.b_terms[threadIdx.x] = place.at[kB];
+      shared.numbers.list(job, first, place);
     }
     __syncthreads();
     if constexpr (KernelPlan::matrix_unit) {
@@ -31,7 +33,8 @@ MP_INLINE State pass(const Job& job, Shared& shared, const float* a, const float
     } else {
 #pragma unroll 3
       for (int k = 0; k < terms; k++) {
-        engine.step(sums[0], shared.a[k], __ldg(b + shared.b_terms[k]), first + k);
+        const i64 number = shared.numbers.at(first, k);
+        engine.step(sums[0], shared.a[k], __ldg(b + shared.b_terms[k]), number);
         engine.end_term(sums, first + k);
       }
     }

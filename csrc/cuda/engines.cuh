@@ -9,6 +9,18 @@ namespace mpbench {
 using Job = Contraction<Real>;
 using State = Sum<Real, KernelPlan>;
 
+// The numbers that key the random bits of a stretch of terms. A phase has only some of the numbers.
+struct TermNumbers {
+  i64 listed[State::stochastic ? kThreads : 1];
+
+  // Each thread lists one term, at `place`.
+  MP_INLINE void list(const Job& job, i64 first, const Place& place) {
+    if constexpr (State::stochastic)
+      listed[threadIdx.x] = job.is_phase ? job.first_term + place.at[kOut] : first + threadIdx.x;
+  }
+  MP_INLINE i64 at(i64 first, int k) const { return State::stochastic ? listed[k] : first + k; }
+};
+
 // The terms of one instruction of a matrix unit. See csrc/matrix_unit.h.
 template <class Read>
 struct UnitTerms {
@@ -50,7 +62,7 @@ struct ScalarEngine {
   static MP_INLINE Element column_factor(float b) { return b; }
   MP_INLINE Accumulator start(i64 output_index, i64 bias_offset) const {
     const Real initial = KernelPlan::starts ? unit.hold(job.bias[bias_offset]) : 0;
-    return unit.enter(State::start(job.seed, output_index, initial));
+    return unit.enter(State::start(job.seed, job.first_output + output_index, initial));
   }
 
   // A matrix unit's terms from `first` on. `read(k, each)` calls each(i, a, b) for every sum.

@@ -67,6 +67,7 @@ struct Side {
 struct Shared {
   Side<Register, Shape::rows> a;
   Side<Element, Shape::columns> b;
+  TermNumbers numbers;
 };
 
 // A thread's share of the next tile, in flight while the block works on this one. Neighbouring
@@ -127,6 +128,7 @@ MP_INLINE bool pass(const Job& job, Shared& shared, int rows, int columns) {
     const Place place = locate(job.terms, first + threadIdx.x);
     shared.a.terms[threadIdx.x] = place.at[kA];
     shared.b.terms[threadIdx.x] = place.at[kB];
+    shared.numbers.list(job, first, place);
     __syncthreads();
     a_next.fetch(job.a, shared.a, 0);
     b_next.fetch(job.b, shared.b, 0);
@@ -152,8 +154,8 @@ MP_INLINE bool pass(const Job& job, Shared& shared, int rows, int columns) {
       } else {
 #pragma unroll(careful ? 1 : Shape::unroll)
         for (int k = 0; k < terms; k++) {
-          visit(k,
-                [&](int i, Register a, Register b) { engine.step(sums[i], a, b, first + at + k); });
+          const i64 number = shared.numbers.at(first, at + k);
+          visit(k, [&](int i, Register a, Register b) { engine.step(sums[i], a, b, number); });
           engine.end_term(sums, first + at + k);
         }
       }

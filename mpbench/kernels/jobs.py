@@ -9,7 +9,15 @@ from torch import Tensor
 from mpbench.formats import KernelFormat, TableFormat
 from mpbench.kernels.arithmetic import Arithmetic
 from mpbench.kernels.fusion import Chain, Fusion
-from mpbench.kernels.layout import ELEMENT_BYTES, Axes, Ints, Loops, contiguous_strides, pack_axes
+from mpbench.kernels.layout import (
+    ELEMENT_BYTES,
+    Axes,
+    Ints,
+    Loops,
+    Phase,
+    contiguous_strides,
+    pack_axes,
+)
 from mpbench.kernels.plans import KernelPlan
 from mpbench.kernels.product_tables import differences_on
 from mpbench.kernels.value_tables import kernel_table
@@ -95,6 +103,20 @@ def contraction_job(
     point_to_table(job.careful.sum, spec.sum, plan, out.device)
     if spec.table:
         job.differences = differences_on(spec, out.device).data_ptr()
+    return job
+
+
+def phase_job(whole: ctypes.Structure, loops: Loops, phase: Phase) -> ctypes.Structure:
+    """Returns the job for one phase of `loops`, from the job for all of them."""
+    job = type(whole).from_buffer_copy(whole)
+    job.a += ELEMENT_BYTES * phase.a_start
+    job.b += ELEMENT_BYTES * (phase.loops.b_start - loops.b_start)
+    job.out += ELEMENT_BYTES * phase.first_output
+    job.columns = phase.loops.columns
+    job.terms = phase.loops.terms
+    job.is_phase = True
+    job.first_output = phase.first_output
+    job.first_term = phase.first_term
     return job
 
 

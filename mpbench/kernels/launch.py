@@ -19,7 +19,7 @@ from mpbench.kernels.arithmetic import Arithmetic
 from mpbench.kernels.cpu import CpuBackend
 from mpbench.kernels.cuda import CudaBackend
 from mpbench.kernels.fusion import Fusion
-from mpbench.kernels.jobs import contraction_job, fusion_job, rounding_job
+from mpbench.kernels.jobs import contraction_job, fusion_job, phase_job, rounding_job
 from mpbench.kernels.layout import ELEMENT_BYTES, Loops
 from mpbench.kernels.plans import (
     KernelPlan,
@@ -28,6 +28,7 @@ from mpbench.kernels.plans import (
     fusion_plan,
     rounding_plan,
 )
+from mpbench.kernels.shortcuts import may_skip_zeros
 
 # Kernels read -0 as padding, and rounding for a contraction turns every true zero into +0.
 PADDING = -0.0
@@ -170,8 +171,21 @@ def contract(
     backend = backend_of(out.device)
     plan = contraction_plan(arithmetic, for_gpu=isinstance(backend, CudaBackend))
     job = contraction_job(plan, loops, a, b, bias, out, seed)
-    backend.contract(plan, job, out.device)
+    if runs_in_phases(loops, arithmetic, out.device):
+        for phase in loops.phases:
+            backend.contract(plan, phase_job(job, loops, phase), out.device)
+    else:
+        backend.contract(plan, job, out.device)
     return out
+
+
+def runs_in_phases(loops: Loops, arithmetic: Arithmetic, device: torch.device) -> bool:
+    """Tells whether `contract` runs each phase of the loops, and so leaves out their other terms.
+
+    The CPU gains nothing by that, since its kernels skip zeros themselves.
+    """
+    on_gpu = isinstance(backend_of(device), CudaBackend)
+    return bool(loops.phases) and on_gpu and may_skip_zeros(arithmetic)
 
 
 def backend_of(device: torch.device) -> Backend:

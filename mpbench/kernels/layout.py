@@ -93,6 +93,7 @@ class Loops:
     terms: Axes
     b_start: int = 0  # where b's first element lies in its buffer
     padded: bool = False  # b holds padding
+    phases: tuple["Phase", ...] = ()  # the same sums in parts, less terms that meet only padding
 
     def with_bias_like_output(self) -> "Loops":
         """Returns the loops for a bias that has a value for each sum, laid out as the result is."""
@@ -103,7 +104,20 @@ class Loops:
             return duplicate
 
         batch, rows, columns = map(changed, (self.batch, self.rows, self.columns))
-        return replace(self, batch=batch, rows=rows, columns=columns)
+        return replace(self, batch=batch, rows=rows, columns=columns, phases=())
+
+
+@dataclass(frozen=True)
+class Phase:
+    """Some of a contraction's outputs, with the terms at which they meet more than padding.
+
+    A term's number in the whole contraction is `first_term` plus its `out` offset in the loops.
+    """
+
+    loops: Loops
+    a_start: int
+    first_output: int
+    first_term: int
 
 
 @dataclass(frozen=True, eq=False)

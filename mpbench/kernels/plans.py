@@ -18,12 +18,11 @@ from mpbench.formats import (
     FLOAT32,
     FloatFormat,
     KernelFormat,
-    Spec,
     parse_spec,
 )
 from mpbench.formats.float_format import FLOAT16
 from mpbench.formats.matrix_units import MatrixUnit
-from mpbench.kernels import product_tables, unit_plans
+from mpbench.kernels import unit_plans
 from mpbench.kernels.arithmetic import Arithmetic
 from mpbench.kernels.fusion import Fusion
 from mpbench.kernels.layout import DOUBLE, EXTREMES, FLOAT, SCALING, Lane
@@ -33,6 +32,7 @@ from mpbench.kernels.shortcuts import (
     Shortcuts,
     proven_shortcuts,
     rounding_fits_float32,
+    zeros_count,
 )
 from mpbench.kernels.styles import grid_of, style_of
 
@@ -150,7 +150,7 @@ def contraction_plan(arithmetic: Arithmetic, for_gpu: bool = False) -> KernelPla
 
 
 def general_plan(arithmetic: Arithmetic, for_gpu: bool = False) -> KernelPlan:
-    """Returns the plan with no shortcut, the same on any device, whose bits all others must give."""
+    """Returns the plan with no shortcut, for any device, whose bits every other plan must give."""
     resolved = _resolved_and_checked(arithmetic)
     unit = resolved.spec.accumulator.unit
     if unit:
@@ -238,18 +238,12 @@ def _stage_plan(arithmetic: Arithmetic, shortcuts: Shortcuts) -> KernelPlan:
         fused=spec.product is None,
         sticky=not (shortcuts.plain_add or spec.accumulator.is_exact),
         coded=spec.table is not None,
-        zeros_count=_zeros_count(spec),
+        zeros_count=zeros_count(spec),
         factor_splits=shortcuts.factor_splits,
         has_quick=shortcuts.has_quick,
         few_values=shortcuts.few_values,
     )
     return KernelPlan(arithmetic, lane, prelude, job, shortcuts.pair, shortcuts.light)
-
-
-def _zeros_count(spec: Spec) -> bool:
-    if spec.table and product_tables.zeros_count(spec):
-        return True
-    return not all(stage.has_zero for stage in spec.stages)
 
 
 def _unit_plan(arithmetic: Arithmetic, unit: MatrixUnit, lane: Lane) -> KernelPlan:

@@ -23,11 +23,13 @@ from mpbench.formats import (
     KernelFormat,
     RoundedMultiplier,
     SequentialSum,
+    Spec,
     TableFormat,
     TableMultiplier,
     TreeSum,
 )
 from mpbench.formats.float_format import BFLOAT16, FLOAT16
+from mpbench.kernels import product_tables
 from mpbench.kernels.arithmetic import Arithmetic
 from mpbench.kernels.layout import DOUBLE, FLOAT, Lane
 from mpbench.kernels.styles import NEAREST_MODES, extra_bits, is_native, ties_to_even, top_scale
@@ -103,7 +105,7 @@ def _integers_fit_float32(arithmetic: Arithmetic, stages: list[FloatFormat]) -> 
     """Whether stages that only overflow do so rightly after a float32 addition.
 
     An addition is exact up to 2^24 steps. A larger result stays as large when it is rounded, and so
-    saturates all the same. But one that wraps must be exact, even once the lowest value is taken off.
+    saturates all the same. But one that wraps must be exact, even less the lowest value.
     """
     if not any(stage.wraps for stage in stages):
         return all(stage.precision <= FLOAT.precision for stage in stages)
@@ -186,8 +188,8 @@ def _lane_for(arithmetic: Arithmetic, stages: list[FloatFormat], for_gpu: bool) 
 def _other_modes_fit_float32(arithmetic: Arithmetic, stages: list[FloatFormat]) -> bool:
     """Whether float32 lanes give the exact answers, where some stage does not tie to even.
 
-    They do if each product is exact, and TwoSum finds each addition's error. The sum is then rounded
-    to odd, which needs two bits to spare, or stochastically with its error beside it.
+    They do if each product is exact, and TwoSum finds each addition's error. The sum is then
+    rounded to odd, which needs two bits to spare, or stochastically with its error beside it.
     """
     if any(stage.man > FLOAT32.man - 2 or stage.wraps for stage in stages if stage != FLOAT32):
         return False
@@ -306,6 +308,28 @@ def terms_exact_in_float32(arithmetic: Arithmetic, terms: int) -> int:
     if terms * largest_product > min(total.largest, -total.lowest):
         return 0
     return int(2.0 ** (FLOAT.precision + arithmetic.product_step) // largest_product)
+
+
+def zeros_count(spec: Spec) -> bool:
+    """Whether a factor of zero may give a term that is not zero, or a sum may lack zero."""
+    if spec.table and product_tables.zeros_count(spec):
+        return True
+    return not all(stage.has_zero for stage in spec.stages)
+
+
+def may_skip_zeros(arithmetic: Arithmetic) -> bool:
+    """Whether a sum is the same without its terms of zero, if the others keep their random bits.
+
+    A plain sum is always a value of its format, which every mode leaves as it is. An initial value
+    may not be one. In the other sums a zero moves the compensation, or takes up a place in a run.
+    """
+    spec = arithmetic.spec
+    return (
+        type(spec.multiplier) in _PROVEN_MULTIPLIERS
+        and (type(spec.accumulator) is SequentialSum or spec.accumulator.is_exact)
+        and not arithmetic.starts
+        and not zeros_count(spec)
+    )
 
 
 def rounding_fits_float32(target: KernelFormat) -> bool:

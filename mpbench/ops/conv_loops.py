@@ -8,17 +8,27 @@ and a contraction is a sum of products.
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 
 from mpbench.kernels.launch import Operand, Staging
-from mpbench.kernels.layout import Axis, Ints, Loops, contiguous_strides, pack_axes
+from mpbench.kernels.layout import Axis, Ints, Loops, Phase, contiguous_strides, pack_axes
 
 FIRST_SPATIAL = 3  # the axis of the first pixels or taps, in a tensor that is seen in groups
 
 # The CPU's vector lanes run along the groups if there are this many, with this few channels each.
 _MANY_GROUPS = 8
 _FEW_CHANNELS = 4
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Some places along one axis of an input's gradient, and the taps that are summed there."""
+
+    places: range
+    taps: range
 
 
 @dataclass(frozen=True)
@@ -47,6 +57,30 @@ class Window:
     def outputs(self) -> int:
         """The length of the output."""
         return (self.padded - self.reach - 1) // self.stride + 1 - self.unused
+
+    def inputs_at(self, places: range, mirrored: bool) -> range:
+        """Returns the input pixels that these places of the input's gradient belong to."""
+        if not mirrored:
+            return places
+        last = self.inputs - 1
+        return range(last - places.start, last - places.stop, -places.step)
+
+    def spread_place(self, pixel: int, tap: int) -> int:
+        """Returns the stride times the output that reads an input pixel at a tap, if any does."""
+        return self.before + pixel - tap * self.dilation
+
+    def phases(self, mirrored: bool) -> list[Stretch]:
+        """Splits the input's gradient into pixels a stride apart, which the same taps read."""
+        tap_step = self.stride // math.gcd(self.stride, self.dilation)
+        phases = []
+        for first in range(min(self.stride, self.inputs)):
+            places = range(first, self.inputs, self.stride)
+            pixel = self.inputs_at(places, mirrored).start
+            taps = [t for t in range(self.taps) if self.spread_place(pixel, t) % self.stride == 0]
+            phases.append(
+                Stretch(places, range(taps[0], self.taps, tap_step) if taps else range(0))
+            )
+        return phases
 
 
 @dataclass(frozen=True)
@@ -139,32 +173,12 @@ class Convolution:
 
         The gradient is spread out by the stride, so the taps that it leaves out meet padding.
         """
-        weight = self._dense_staging(self.weight_shape, group_axis=0)
-        buffer = self._dense_staging(self.spread_shape, group_axis=1)
-        a, b = weight.strides, buffer.strides
-        out = contiguous_strides(self.x_shape)
-        pixels = []
-        taps = []
-        spread_strides = list(b[:FIRST_SPATIAL])
-        first_written = first_read = 0  # offsets into the buffer
-        for i, window in enumerate(self.windows, FIRST_SPATIAL):
-            pixels.append(Axis(window.inputs, b=b[i], out=out[i]))
-            taps.append(Axis(window.taps, a=a[i], b=-b[i] * window.dilation))
-            spread_strides.append(b[i] * window.stride)
-            first_written += b[i] * window.reach
-            first_read += b[i] * (window.before + window.reach)
-        groups = Axis(self.groups, a=a[0], b=b[1], out=out[1], bias=self.group_inputs)
-        loops = Loops(
-            _without_groups(self.x_shape, group_axis=1),
-            batch=pack_axes([groups]),
-            rows=pack_axes([Axis(self.group_inputs, a=a[2], out=out[2], bias=1)]),
-            columns=pack_axes([Axis(self.samples, b=b[0], out=out[0]), *pixels]),
-            terms=pack_axes([Axis(self.group_outputs, a=a[1], b=b[2]), *taps]),
-            b_start=first_read,
-            padded=buffer.size > math.prod(self.y_shape),
-        )
-        gradient = Staging(buffer.size, tuple(spread_strides), first_written)
-        return StagedLoops(loops, weight, gradient)
+        return self._input_gradient(mirrored=False)
+
+    @cached_property
+    def mirrored_input_gradient(self) -> StagedLoops:
+        """The same, with the result's pixels in reverse order."""
+        return self._input_gradient(mirrored=True)
 
     @cached_property
     def weight_gradient(self) -> StagedLoops:
@@ -206,6 +220,58 @@ class Convolution:
             columns=pack_axes(channels),
             terms=pack_axes(terms),
         )
+
+    def _input_gradient(self, mirrored: bool) -> StagedLoops:
+        weight = self._dense_staging(self.weight_shape, group_axis=0)
+        buffer = self._dense_staging(self.spread_shape, group_axis=1)
+        spread_strides = list(buffer.strides[:FIRST_SPATIAL])
+        first_written = 0  # an offset into the buffer
+        for i, window in enumerate(self.windows, FIRST_SPATIAL):
+            spread_strides.append(buffer.strides[i] * window.stride)
+            first_written += buffer.strides[i] * window.reach
+        gradient = Staging(buffer.size, tuple(spread_strides), first_written)
+
+        whole = [Stretch(range(window.inputs), range(window.taps)) for window in self.windows]
+        loops = self._input_gradient_phase(whole, weight, buffer, mirrored).loops
+        if any(window.stride > 1 for window in self.windows):
+            stretches = product(*(window.phases(mirrored) for window in self.windows))
+            phases = (self._input_gradient_phase(s, weight, buffer, mirrored) for s in stretches)
+            loops = replace(loops, phases=tuple(phases))
+        return StagedLoops(loops, weight, gradient)
+
+    def _input_gradient_phase(
+        self, stretches: Sequence[Stretch], weight: Staging, buffer: Staging, mirrored: bool
+    ) -> Phase:
+        """Returns the input gradient's loops over some pixels and taps of each axis."""
+        a, b = weight.strides, buffer.strides
+        out = contiguous_strides(self.x_shape)
+        # A term's number counts the output channels and the taps, as a transposed weight lies.
+        numbers = contiguous_strides((1, 1, self.group_outputs, *self.weight_shape[FIRST_SPATIAL:]))
+        pixels = []
+        taps = []
+        a_start = b_start = first_output = first_term = 0
+        for i, (window, stretch) in enumerate(zip(self.windows, stretches, strict=True)):
+            axis = FIRST_SPATIAL + i
+            places, met = stretch.places, stretch.taps
+            inputs = window.inputs_at(places, mirrored)
+            pixels.append(Axis(len(places), b=b[axis] * inputs.step, out=out[axis] * places.step))
+            tap_strides = a[axis], -b[axis] * window.dilation, numbers[axis]
+            taps.append(Axis(len(met), *(stride * met.step for stride in tap_strides)))
+            a_start += a[axis] * met.start
+            b_start += b[axis] * (window.reach + window.spread_place(inputs.start, met.start))
+            first_output += out[axis] * places.start
+            first_term += numbers[axis] * met.start
+        groups = Axis(self.groups, a=a[0], b=b[1], out=out[1], bias=self.group_inputs)
+        loops = Loops(
+            _without_groups(self.x_shape, group_axis=1),
+            batch=pack_axes([groups]),
+            rows=pack_axes([Axis(self.group_inputs, a=a[2], out=out[2], bias=1)]),
+            columns=pack_axes([Axis(self.samples, b=b[0], out=out[0]), *pixels]),
+            terms=pack_axes([Axis(self.group_outputs, a=a[1], b=b[2], out=numbers[2]), *taps]),
+            b_start=b_start,
+            padded=buffer.size > math.prod(self.y_shape),
+        )
+        return Phase(loops, a_start, first_output, first_term)
 
     def _input_staging(self) -> Staging:
         """Puts the input in the middle of a buffer that has room for its padding."""
