@@ -104,6 +104,11 @@ class Intercepted(Pass):
             run.spec, run.formats, run.starts, run.seed, compute=compute, note_scales=note_scales
         )
 
+    @property
+    def may_rearrange(self) -> bool:
+        """False, since `compute` may pick outputs by their index."""
+        return False
+
     def may_join_contractions(self, device: torch.device) -> bool:
         """Says no, since `compute` must see each."""
         return False

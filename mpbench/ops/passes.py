@@ -72,6 +72,11 @@ class Pass:
         """Whether PyTorch's float32 kernel multiplies and adds."""
         return self.spec.sum is None
 
+    @property
+    def may_rearrange(self) -> bool:
+        """Whether `contract` may get a contraction's outputs in any order."""
+        return True
+
     def may_join_contractions(self, device: torch.device) -> bool:
         """Tells whether the CPU's shortcuts may take the place of calls to `contract`."""
         return isinstance(backend_of(device), CpuBackend)

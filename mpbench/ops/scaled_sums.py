@@ -7,6 +7,7 @@ position of a convolution's kernel.
 
 import math
 from dataclasses import dataclass, replace
+from itertools import product
 
 import numpy as np
 import torch
@@ -15,7 +16,8 @@ from torch import Tensor
 from mpbench.errors import InputError
 from mpbench.formats import Format, Scale
 from mpbench.formats.base import abridged
-from mpbench.kernels.launch import PADDING, Operand, copy_into
+from mpbench.kernels.arithmetic import Arithmetic
+from mpbench.kernels.launch import PADDING, Operand, Staging, copy_into, runs_in_phases
 from mpbench.kernels.layout import Ints
 from mpbench.kernels.product_tables import coded_operand
 from mpbench.ops import axes, block_scaled_sums, block_sums, whole_sums
@@ -171,21 +173,91 @@ def conv_input_gradient(
     The output's gradient is spread out by the stride, and mirrored so that the taps keep their
     order. It is then convolved as an input is.
     """
-    spread_positions = [slice(None)] * FIRST_SPATIAL
-    inside = [slice(None)] * FIRST_SPATIAL
-    for window in conv.windows:
-        end = window.reach + window.outputs * window.stride
-        spread_positions.append(slice(window.reach, end, window.stride))
-        inside.append(slice(window.after, None))
-    spread = gradient.tensor.new_full(conv.spread_shape, PADDING)
-    spread[tuple(spread_positions)] = gradient.tensor.reshape(conv.y_shape)
-    pixel_axes = list(range(FIRST_SPATIAL, spread.dim()))
-    mirrored = spread.flip(pixel_axes)[tuple(inside)]
+    is_one_sum = not _common_block(gradient, weight)
+    # An output whose window starts past the input is left out, and so has no say in the scale.
+    keeps_outputs = all((w.outputs - 1) * w.stride < w.before + w.inputs for w in conv.windows)
+    if is_one_sum and keeps_outputs and not gradient.marks_padding and this_pass.may_rearrange:
+        return _staged_input_gradient(this_pass, conv, gradient, weight)
+    mirrored = _spread_and_mirrored(gradient.tensor, conv)
     if conv.groups_last:
         mirrored = _groups_last(mirrored, group_axis=1)
     slides = [(1, window.inputs) for window in conv.windows]
     out = _correlate(this_pass, INPUT, conv, gradient.viewed(mirrored), weight, slides)
-    return out.flip(pixel_axes).flatten(1, 2)
+    return _mirrored(out).flatten(1, 2)
+
+
+def _staged_input_gradient(
+    this_pass: Pass, conv: Convolution, gradient: Factor, weight: Factor
+) -> Tensor:
+    """Returns the same bits from the loops of an unscaled layer, which have phases.
+
+    Random bits depend on an element's place once it is mirrored, so only they need that done.
+    """
+    view = gradient.tensor.reshape(conv.y_shape)
+    if gradient.format.stochastic:
+        view = _spread_and_mirrored(view, conv)
+    gradient = gradient.in_groups(view, group_axis=1, group_channels=conv.group_outputs)
+    gradients = gradient.split(channels=(), samples=(0,), axis=2, block=0)
+    elements = gradients.elements.squeeze(2)
+    if gradient.format.stochastic:
+        elements = _at(_mirrored(elements), _spread_places(conv))
+    weight = weight.viewed(weight.tensor.reshape(conv.weight_shape))
+    weights = weight.split(channels=(0, 2), samples=(), axis=1, block=0)
+    weight_elements = weights.elements.squeeze(1)
+
+    mirrors = any(stage.stochastic for stage in this_pass.spec.stages)
+    staging = conv.mirrored_input_gradient if mirrors else conv.input_gradient
+    a = Operand(_among_zeros(weight_elements, staging.a), weights.format)
+    b = Operand(_among_zeros(elements, staging.b), gradients.format)
+    out = this_pass.contract(INPUT, staging.loops, a, b).view(conv.x_shape)
+    if mirrors:
+        out = _mirrored(out)
+    if runs_in_phases(staging.loops, Arithmetic(a.format, b.format, this_pass.spec), out.device):
+        _add_skipped_nans(out, conv, weight_elements)
+    scales = gradients.scale.squeeze(2) * weights.scale.squeeze((1, 2))
+    this_pass.apply_scales(out, scales.float())
+    return out.flatten(1, 2)
+
+
+def _add_skipped_nans(out: Tensor, conv: Convolution, weight: Tensor) -> None:
+    """Puts NaN where a phase left out a zero times a weight that is not finite."""
+    is_nonfinite = weight.isfinite().logical_not_().any(1)
+    for stretches in product(*(window.phases(mirrored=False) for window in conv.windows)):
+        skipped = is_nonfinite.clone()
+        _at(skipped, [stretch.taps for stretch in stretches]).fill_(False)
+        is_nan = skipped.any(tuple(range(-len(stretches), 0)), keepdim=True)
+        _at(out, [stretch.places for stretch in stretches]).masked_fill_(is_nan, math.nan)
+
+
+def _at(tensor: Tensor, places: list[range]) -> Tensor:
+    """Returns a view of these places along the last axes."""
+    whole_axes = [slice(None)] * (tensor.dim() - len(places))
+    return tensor[(*whole_axes, *(slice(axis.start, axis.stop, axis.step) for axis in places))]
+
+
+def _among_zeros(elements: Tensor, staging: Staging) -> Tensor:
+    """Lays elements out for a kernel, with true zeros in place of padding."""
+    has_gaps = staging.size > elements.numel()
+    if not has_gaps and elements.stride() == staging.strides:
+        return elements
+    buffer = elements.new_zeros(staging.size) if has_gaps else elements.new_empty(staging.size)
+    copy_into(buffer.as_strided(elements.shape, staging.strides, staging.start), elements)
+    return buffer
+
+
+def _spread_places(conv: Convolution) -> list[range]:
+    """Returns where the output's gradient lies once it is spread out."""
+    return [range(w.reach, w.reach + w.outputs * w.stride, w.stride) for w in conv.windows]
+
+
+def _spread_and_mirrored(gradient: Tensor, conv: Convolution) -> Tensor:
+    spread = gradient.new_full(conv.spread_shape, PADDING)
+    _at(spread, _spread_places(conv)).copy_(gradient.reshape(conv.y_shape))
+    return _at(_mirrored(spread), [range(w.after, w.padded + w.reach) for w in conv.windows])
+
+
+def _mirrored(tensor: Tensor) -> Tensor:
+    return tensor.flip(list(range(FIRST_SPATIAL, tensor.dim())))
 
 
 def conv_weight_gradient(this_pass: Pass, conv: Convolution, gradient: Factor, x: Factor) -> Tensor:
