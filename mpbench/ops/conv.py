@@ -10,13 +10,14 @@ from torch import Tensor
 
 from mpbench.kernels.launch import Operand
 from mpbench.kernels.layout import Ints
-from mpbench.ops import scaled_sums
 from mpbench.ops.conv_loops import Convolution, over_windows, stage
 from mpbench.ops.float32 import direct_convolution
 from mpbench.ops.geometry import ConvGeometry
 from mpbench.ops.passes import BIAS, INPUT, OUTPUT, WEIGHT, Pass, for_pytorch
 from mpbench.ops.product_layer import Arranged, BackwardCall, along_of
 from mpbench.ops.pytorch_conv import pytorch_convolution, row_major, with_extra_padding
+from mpbench.ops.scaled_conv import conv_output
+from mpbench.ops.scaled_conv_gradients import conv_input_gradient, conv_weight_gradient
 from mpbench.ops.scaled_sums import Factor
 
 
@@ -79,7 +80,7 @@ class Conv:
 
     def scaled_output(self, this_pass: Pass, x: Factor, weight: Factor) -> Tensor:
         """Returns the output with no bias, from sums of elements that are scaled afterwards."""
-        return scaled_sums.conv_output(this_pass, self._of_factors(x, weight), x, weight)
+        return conv_output(this_pass, self._of_factors(x, weight), x, weight)
 
     def scaled_gradient(
         self, this_pass: Pass, role: int, x: Factor, weight: Factor, gradient: Factor
@@ -87,8 +88,8 @@ class Conv:
         """Returns the gradient of the input or the weight, as `role` says, scaled likewise."""
         conv = self._of_factors(x, weight)
         if role == INPUT:
-            return scaled_sums.conv_input_gradient(this_pass, conv, gradient, weight)
-        return scaled_sums.conv_weight_gradient(this_pass, conv, gradient, x)
+            return conv_input_gradient(this_pass, conv, gradient, weight)
+        return conv_weight_gradient(this_pass, conv, gradient, x)
 
     def _of_factors(self, x: Factor, weight: Factor) -> Convolution:
         return convolution_for(self.geometry, x.tensor.shape, weight.tensor.shape, x.tensor.is_cpu)

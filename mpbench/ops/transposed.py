@@ -9,13 +9,15 @@ from torch import Tensor
 
 from mpbench.kernels.launch import Operand
 from mpbench.kernels.layout import Ints
-from mpbench.ops import axes, scaled_sums
+from mpbench.ops import axes
 from mpbench.ops.conv import arrange_in_groups, by_channel, pytorch_operand
 from mpbench.ops.conv_loops import Convolution, over_windows, stage
 from mpbench.ops.float32 import direct_convolution
 from mpbench.ops.geometry import TransposedGeometry
 from mpbench.ops.passes import BIAS, INPUT, OUTPUT, WEIGHT, Pass
 from mpbench.ops.product_layer import Arranged, BackwardCall
+from mpbench.ops.scaled_conv import conv_output
+from mpbench.ops.scaled_conv_gradients import conv_input_gradient, conv_weight_gradient
 from mpbench.ops.scaled_sums import Factor
 
 
@@ -78,7 +80,7 @@ class TransposedConv:
 
     def scaled_output(self, this_pass: Pass, x: Factor, weight: Factor) -> Tensor:
         """Returns the output with no bias, from sums of elements that are scaled afterwards."""
-        return scaled_sums.conv_input_gradient(this_pass, self._of_factors(x, weight), x, weight)
+        return conv_input_gradient(this_pass, self._of_factors(x, weight), x, weight)
 
     def scaled_gradient(
         self, this_pass: Pass, role: int, x: Factor, weight: Factor, gradient: Factor
@@ -86,8 +88,8 @@ class TransposedConv:
         """Returns the gradient of the input or the weight, as `role` says, scaled likewise."""
         conv = self._of_factors(x, weight)
         if role == INPUT:
-            return scaled_sums.conv_output(this_pass, conv, gradient, weight)
-        return scaled_sums.conv_weight_gradient(this_pass, conv, x, gradient)
+            return conv_output(this_pass, conv, gradient, weight)
+        return conv_weight_gradient(this_pass, conv, x, gradient)
 
     def _of_factors(self, x: Factor, weight: Factor) -> Convolution:
         return _other_way(self.geometry, x.tensor.shape, weight.tensor.shape, on_cpu=False)

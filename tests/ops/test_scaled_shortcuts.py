@@ -14,7 +14,7 @@ from mpbench.kernels.plans import Operation, plan_for, rounding_plan, scaling_pl
 from mpbench.kernels.scale_rules import scale_rule
 from mpbench.kernels.scaling import range_scales
 from mpbench.kernels.shortcuts import terms_exact_in_float32
-from mpbench.ops import block_sums, scaled_sums, whole_sums
+from mpbench.ops import block_sums, scaled_conv_gradients, whole_sums
 from mpbench.ops.passes import Pass
 from mpbench.ops.scales import Along, simulate, split
 
@@ -178,9 +178,9 @@ def test_the_scale_kernels_compile_for_gpus(arch):
 @pytest.mark.parametrize("name", ["strided", "pointwise", "depthwise", "few channels a group"])
 @pytest.mark.parametrize("spec", ["fp8-hybrid/e6m9:sr", "uint8/int16", "e4m3fn:scaled/h100"])
 def test_a_weight_gradient_over_windows_equals_that_over_copied_taps(spec, name, monkeypatch):
-    calls = counting(monkeypatch, scaled_sums, "_weight_gradient_over_windows")
+    calls = counting(monkeypatch, scaled_conv_gradients, "_weight_gradient_over_windows")
     actual = [results_of(spec, name, flavour) for flavour in ("normal", "special")]
     assert len(calls) == 2
-    monkeypatch.setattr(scaled_sums, "_taps_round_alike", lambda *_: False)
+    monkeypatch.setattr(scaled_conv_gradients, "_taps_round_alike", lambda *_: False)
     for results, flavour in zip(actual, ("normal", "special"), strict=True):
         assert_all_same(results, results_of(spec, name, flavour))
