@@ -21,6 +21,7 @@ from mpbench.errors import InputError, first_line
 from mpbench.exporting.writing import weight_bytes
 from mpbench.files import file_digest
 from mpbench.formats.costs import Datapath, MacCount, factors_name, merged
+from mpbench.heap import keeping_freed_memory
 from mpbench.quant.lookup import fallbacks
 from mpbench.suite.baselines import training_baseline
 from mpbench.suite.entries import Entry
@@ -33,7 +34,6 @@ from mpbench.suite.training import fine_tuning_of, train, weights_path
 from mpbench.tasks.base import Scores, Task, joined_scores
 from mpbench.training.epochs import History
 from mpbench.training.evaluate import Evaluation, evaluate
-from mpbench.training.heap import keeping_freed_memory
 from mpbench.training.loop import Advance
 from mpbench.training.timing import Speed, Timer
 from mpbench.transforms.base import Context, Fitting, Phase

@@ -21,7 +21,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mpbench.training.heap import heap_end
+from mpbench.heap import heap_end
 
 Item = TypeVar("Item")
 Shape = tuple[int, ...]

@@ -18,7 +18,7 @@ from mpbench.diagnostics.timing import Comparison
 
 # A folder imports only from those before it.
 ORDER = """
-    errors attributes fingerprints files torch_internals pickling
+    errors attributes fingerprints files heap torch_internals pickling
     migrations formats kernels ops conversion quant optim transforms data
     models tasks training exporting suite analysis diagnostics report api cli
 """

@@ -26,6 +26,7 @@ from mpbench.conversion.ranges import tie_ranges_to_weights
 from mpbench.conversion.routing import ROUTE, Call, Operator, route_of
 from mpbench.errors import InputError
 from mpbench.formats import Spec
+from mpbench.heap import freeing_large_blocks
 from mpbench.transforms.base import Fitting, Working
 from mpbench.transforms.dataflow import Dataflow, Node, trace_dataflow
 from mpbench.transforms.handovers import requantising
@@ -37,7 +38,7 @@ from mpbench.transforms.post_training.fittable import (
 )
 from mpbench.transforms.post_training.gain_folding import foldable_layers, with_gains_folded
 from mpbench.transforms.post_training.layer_fit import FitSettings, LayerFit
-from mpbench.transforms.post_training.lockstep import PausingRun, freeing_large_blocks, pausing_runs
+from mpbench.transforms.post_training.lockstep import PausingRun, pausing_runs
 from mpbench.transforms.post_training.product import Product
 from mpbench.transforms.post_training.samples import InputPair, LayerSamples
 from mpbench.transforms.post_training.versions import Version

@@ -5,8 +5,6 @@ which makes the results repeat. A stopped run holds only the activations that it
 """
 
 import copy
-import ctypes
-import sys
 import threading
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -17,9 +15,6 @@ from torch import nn
 
 from mpbench.conversion.routing import THREAD, Call
 from mpbench.transforms.model_inputs import ModelInputs
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # as in glibc's malloc.h
-_MEBIBYTE = 2**20
 
 
 class _Abandoned(BaseException):
@@ -98,27 +93,6 @@ def pausing_runs(
             runs.enter_context(closing(PausingRun(_twin(model, waiting), inputs, waiting)))
             for inputs in batches
         ]
-
-
-@contextmanager
-def freeing_large_blocks() -> Iterator[None]:
-    """Makes the C library give large blocks back at once, while runs are going.
-
-    It would otherwise keep each thread's freed tensors for that thread, which adds gigabytes.
-    Afterwards it has the limits that it comes to by itself in any program with large tensors.
-    """
-    if sys.platform != "linux":
-        yield
-        return
-    c_library = ctypes.CDLL(None)
-    c_library.malloc_trim(0)  # what this thread has freed is of no use to the others
-    set_option = c_library.mallopt
-    set_option(_M_MMAP_THRESHOLD, 2 * _MEBIBYTE)
-    try:
-        yield
-    finally:
-        set_option(_M_MMAP_THRESHOLD, 32 * _MEBIBYTE)
-        set_option(_M_TRIM_THRESHOLD, 64 * _MEBIBYTE)
 
 
 def _twin(model: nn.Module, shared_layers: Collection[str]) -> nn.Module:

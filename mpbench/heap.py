@@ -1,4 +1,4 @@
-"""Keeps the memory of one batch for the next, so that batches take equal times."""
+"""Tells glibc what to do with the memory of freed tensors. Other C libraries are left alone."""
 
 import ctypes
 import platform
@@ -27,8 +27,7 @@ def keeping_freed_memory(device: torch.device) -> Iterator[None]:
     """Makes glibc reuse the blocks of large tensors, and not give them back to the system.
 
     Otherwise some batches find their pages and others fault them in again, by the chance layout of
-    the heap, and that can double a batch's time. Afterwards glibc has the limits that it comes to
-    by itself in any program with large tensors.
+    the heap, and that can double a batch's time.
     """
     if device.type != "cpu" or _GLIBC is None:
         yield
@@ -39,6 +38,28 @@ def keeping_freed_memory(device: torch.device) -> Iterator[None]:
     try:
         yield
     finally:
-        set_option(_M_MMAP_MAX, _DEFAULT_MMAP_MAX)
-        set_option(_M_MMAP_THRESHOLD, 32 * _MEBIBYTE)
-        set_option(_M_TRIM_THRESHOLD, 64 * _MEBIBYTE)
+        _set_usual_limits(_GLIBC)
+
+
+@contextmanager
+def freeing_large_blocks() -> Iterator[None]:
+    """Makes glibc give large blocks back at once, while many threads hold tensors.
+
+    It would otherwise keep each thread's freed tensors for that thread, which adds gigabytes.
+    """
+    if _GLIBC is None:
+        yield
+        return
+    _GLIBC.malloc_trim(0)  # what this thread has freed is of no use to the others
+    _GLIBC.mallopt(_M_MMAP_THRESHOLD, 2 * _MEBIBYTE)
+    try:
+        yield
+    finally:
+        _set_usual_limits(_GLIBC)
+
+
+def _set_usual_limits(glibc: ctypes.CDLL) -> None:
+    """Sets the limits that glibc comes to by itself, in any program with large tensors."""
+    glibc.mallopt(_M_MMAP_MAX, _DEFAULT_MMAP_MAX)
+    glibc.mallopt(_M_MMAP_THRESHOLD, 32 * _MEBIBYTE)
+    glibc.mallopt(_M_TRIM_THRESHOLD, 64 * _MEBIBYTE)
