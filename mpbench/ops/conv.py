@@ -102,7 +102,8 @@ def arrange_in_groups(role: int, tensor: Tensor, groups: int, axis: int) -> Arra
     """
     view = torch.unflatten(tensor, 0 if role == WEIGHT else 1, (groups, -1))
     kept_channels = 1 if axis == 2 else 2
-    return Arranged(view, along_of(role, axis, (0, kept_channels), is_one_weight=True), groups)
+    along = along_of(role, axis, (0, kept_channels), is_one_weight=True, is_convolved=True)
+    return Arranged(view, along, groups)
 
 
 def by_channel(bias: Tensor, out: Tensor) -> Tensor:

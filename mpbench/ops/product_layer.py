@@ -28,7 +28,9 @@ class Arranged:
 
 
 @cache
-def along_of(role: int, axis: int, channels: Ints, is_one_weight: bool) -> Along:
+def along_of(
+    role: int, axis: int, channels: Ints, is_one_weight: bool, is_convolved: bool = False
+) -> Along:
     """Gives a weight a scale for each output channel, an input one for each sample.
 
     A gradient has a single scale.
@@ -38,6 +40,7 @@ def along_of(role: int, axis: int, channels: Ints, is_one_weight: bool) -> Along
         axis: The axis that blocks run along.
         channels: The axes that are not summed.
         is_one_weight: Whether the second factor is a single weight, and not a batch.
+        is_convolved: Whether the product is a convolution.
     """
     if role == WEIGHT:
         scaled_apart = channels
@@ -50,6 +53,7 @@ def along_of(role: int, axis: int, channels: Ints, is_one_weight: bool) -> Along
         axis,
         is_weight=role == WEIGHT and is_one_weight,
         is_second_batch=role == WEIGHT and not is_one_weight,
+        is_convolved=is_convolved,
     )
 
 

@@ -29,6 +29,7 @@ class Along:
     is_weight: bool = False
     is_second_batch: bool = False  # a second factor with samples along its first axis
     channel_axis: int | None = None  # where a format's ranges by channel lie, if it may have them
+    is_convolved: bool = False  # so it is made contiguous before PyTorch sums it
 
     def by_channel(self, axis: int) -> "Along":
         """Returns the same, with separate scales for the channels along this axis too."""
@@ -91,7 +92,14 @@ def simulate(x: Tensor, target: ScaledFormat, along: Along, seed: int) -> Tensor
     if _has_scale_for_each_block(target):
         block = target.block or x.shape[along.axis]
         tensor_scale = _tensor_scale(x, target, along)
-        return round_blocks(x, along.axis, block, _rule(target), tensor_scale, seed, keep_zero_sign)
+        length = x.shape[along.axis]
+        if length % block and not along.is_convolved:
+            # The order of PyTorch's sums depends on how far apart rows lie: in whole blocks here.
+            x = in_blocks(x, along.axis, block).flatten(along.axis, along.axis + 1)
+        values = round_blocks(
+            x, along.axis, block, _rule(target), tensor_scale, seed, keep_zero_sign
+        )
+        return values if x.shape[along.axis] == length else values.narrow(along.axis, 0, length)
     if target.scale is not Scale.ROW:
         scale, zero_point, _ = _by_ranges(x, target.calibrated, along, _rule(target))
         return combine(

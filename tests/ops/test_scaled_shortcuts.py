@@ -147,7 +147,7 @@ def test_rounding_in_one_pass_equals_elements_times_scales_on_each_device(text):
     x[0, :32] = 0
     x[1, 3, :2] = torch.tensor([torch.nan, torch.inf])
     for view, axis in ((x, 1), (x.mT, 2), (x.mT.contiguous(), 2)):
-        along = Along((0,), axis)
+        along = Along((0,), axis, is_convolved=view.is_contiguous())
         values = split(view, target, along, seed=5).values()
         expected = values.flatten(axis, axis + 1).narrow(axis, 0, 70)
         for emulated in (False, True):
@@ -184,3 +184,9 @@ def test_a_weight_gradient_over_windows_equals_that_over_copied_taps(spec, name,
     monkeypatch.setattr(scaled_conv_gradients, "_taps_round_alike", lambda *_: False)
     for results, flavour in zip(actual, ("normal", "special"), strict=True):
         assert_all_same(results, results_of(spec, name, flavour))
+
+
+def test_pytorch_gets_a_matrix_with_rows_of_whole_blocks():
+    """Its last bits, and so a stored export's, depend on the rows' alignment."""
+    values = simulate(torch.randn(3, 37), parse_format("nvfp4"), Along((0,), 1), seed=0)
+    assert (values.shape, values.stride()) == ((3, 37), (48, 1))
