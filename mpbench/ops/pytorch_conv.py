@@ -16,7 +16,8 @@ def pytorch_convolution(
     bias = None if bias is None else row_major(bias)
     with direct_convolution(x.device):
         out = torch.convolution(padded, row_major(weight), bias, *conv.pytorch_settings)
-    return out.contiguous()
+    # An empty result may be a view, which a caller could not change in place.
+    return out.contiguous() if out.numel() else out.new_empty(out.shape)
 
 
 def row_major(tensor: Tensor) -> Tensor:

@@ -234,3 +234,9 @@ def test_a_product_of_two_batches_gives_each_sample_what_it_gets_alone(spec):
     a, b = torch.randn(3, 2, 4, 20), torch.randn(3, 2, 20, 5)
     alone = torch.cat([mpbench.matmul(a[i : i + 1], b[i : i + 1], spec) for i in range(3)])
     torch.testing.assert_close(mpbench.matmul(a, b, spec), alone)
+
+
+@pytest.mark.parametrize("spec", ["int8", "mxfp4/fp16", "e4m3fn/fp32"])
+def test_an_empty_batch_may_be_changed_in_place(spec):
+    model = mpbench.convert(nn.Sequential(nn.Conv2d(3, 6, 3), nn.ReLU(inplace=True)), spec)
+    assert model(torch.randn(0, 3, 5, 5)).shape == (0, 6, 3, 3)
