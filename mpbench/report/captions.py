@@ -49,8 +49,8 @@ def captions(section: Section, summary: Summary) -> list[str]:
         )
     if any(line.noisy for line in lines):
         sentences.append(
-            f"{NOISY_TIMING_MARK} marks a timing that is too noisy to use: its spread is over "
-            f"{LARGEST_SPREAD:g}%, or it had too few turns with fp32."
+            f"{NOISY_TIMING_MARK} marks a timing that is too noisy to use: it is uncertain by over "
+            f"{LARGEST_SPREAD:g}%, or had too few batches. More samples and an idle machine help."
         )
     sentences.append("Throughput is the simulation's, not that of hardware built for the format.")
     return sentences
