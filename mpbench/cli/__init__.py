@@ -22,6 +22,7 @@ from mpbench.cli import (
     search,
     vectors,
 )
+from mpbench.cli.help import TopicalCommand, examples_of
 from mpbench.cli.startup import ask_for_huge_pages
 from mpbench.errors import InputError, MpbenchError, first_line
 from mpbench.report.terminal import say
@@ -68,7 +69,10 @@ for command in (
     bench.bench,
     doctor.doctor,
 ):
-    app.command()(_failing_on_exit(command))
+    register = app.command(
+        cls=TopicalCommand, short_help=command.__doc__, epilog=examples_of(command.__name__)
+    )
+    register(_failing_on_exit(command))
 
 
 def _print_version(is_requested: bool) -> None:

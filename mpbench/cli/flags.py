@@ -7,12 +7,13 @@ from typing import Annotated, Any, TypeVar, get_origin
 import typer
 from pydantic.fields import FieldInfo
 
+from mpbench.cli.help import TOPIC_OF_KEY
 from mpbench.suite.keys import FILE_KEYS, Config
 
 Command = TypeVar("Command", bound=Callable[..., None])
 Suite = Annotated[
     str | None,
-    typer.Argument(help="A YAML file or a shipped suite. Its keys are these options, which win."),
+    typer.Argument(help="A YAML file of these options, or a shipped suite. Flags override it."),
 ]
 
 
@@ -42,6 +43,7 @@ def _parameter_for(key: str) -> inspect.Parameter:
         option = typer.Option(f"--{flag}/--no-{flag}", help=_help(field), show_default=False)
     else:
         option = typer.Option(f"--{flag}", metavar=field.title, help=_help(field))
+    option.rich_help_panel = TOPIC_OF_KEY[key]
     annotation = Annotated[_option_type(key, field) | None, option]  # type: ignore[valid-type]
     return inspect.Parameter(
         key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation

@@ -23,10 +23,13 @@ def run(
     suite: Suite = None,
     *,
     show_layers: Annotated[
-        bool, typer.Option("--show-layers", help="Only print each layer's arithmetic and MACs.")
+        bool,
+        typer.Option(
+            "--show-layers", help="Only print each layer's arithmetic and its multiply-accumulates."
+        ),
     ] = False,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Only list the cells and their estimated time.")
+        bool, typer.Option("--dry-run", help="Only list what would run, and its estimated time.")
     ] = False,
     **flags: Any,
 ) -> None:

@@ -68,7 +68,7 @@ class _Arithmetic(_Keys):
         _flag("METHOD", "Activation scales: mse, minmax, percentile, or dynamic for each sample."),
     ] = "mse"
     percentile: Annotated[
-        Positive, Field(le=100), _flag("P", "That of --calibration percentile.")
+        Positive, Field(le=100), _flag("P", "The percentile that --calibration percentile keeps.")
     ] = 99.99
     opt_spec: Annotated[
         OptimizerText | None, _flag("FORMAT", "The format of the optimizer's moments and weights.")
@@ -76,9 +76,9 @@ class _Arithmetic(_Keys):
     eval_spec: Annotated[
         RuleText | None, _flag("SPEC", "Evaluate in this spec what was trained in the grid's.")
     ] = None
-    loss_scale: Annotated[LossScale, _flag("dynamic|off|N", "Loss scaling; N is static.")] = (
-        "dynamic"
-    )
+    loss_scale: Annotated[
+        LossScale, _flag("dynamic|off|N", "Loss scaling. A number fixes the scale.")
+    ] = "dynamic"
 
 
 class Recipe(_Arithmetic):
@@ -99,10 +99,16 @@ class _Experiment(_Keys):
     grid: Annotated[
         list[str],
         AS_NONEMPTY_LIST,
-        _flag("A,B", "Specs, such as e4m3fn/fp16,e5m2-10,int8+ptq. fp32 is added."),
+        _flag(
+            "A,B",
+            "The specs to compare, as in e4m3fn/fp16,e5m2-10,int8+ptq. A spec is FORMAT, "
+            "OPERANDS/SUM or OPERANDS/PRODUCT/SUM; `mpbench formats` lists them. fp32 is added.",
+        ),
     ]
     models: Annotated[
-        list[str], AS_NONEMPTY_LIST, _flag("A,B", "Names, wildcards or package.module:factory.")
+        list[str],
+        AS_NONEMPTY_LIST,
+        _flag("A,B", "Names from `mpbench models`, wildcards, or package.module:factory."),
     ]
     data: Annotated[
         Text,
@@ -124,14 +130,19 @@ class _Experiment(_Keys):
         _flag("eval|train", "Evaluate, or train in each format."),
     ] = "eval"
     limit: Annotated[
-        Count | None, _flag("N", "Evaluate a seeded sample spread over the classes.")
+        Count | None, _flag("N", "Evaluate only N samples, spread over the classes.")
     ] = None
     batch_size: Annotated[Count, _flag("N", "Samples in a batch.")] = 64
     seed: Annotated[
-        Seeds, _flag("N,M", "Each fixes weights, data order and stochastic rounding.")
+        Seeds,
+        _flag(
+            "N,M",
+            "Run once for each seed, which fixes weights, data order and stochastic rounding.",
+        ),
     ] = [0]
     energy: Annotated[
-        EnergyFigures | None, _flag("FILE", "Your own picojoules, for the estimate of energy.")
+        EnergyFigures | None,
+        _flag("FILE", "Your own picojoules for each operation, to estimate energy."),
     ] = None
     out: Annotated[Text, _flag("DIR", "Where results go.  [default: mpbench-runs/<suite>]")]
 
@@ -175,25 +186,26 @@ class _Inputs(_Keys):
     class_map: Annotated[
         Text | None, _flag("FILE", "The class of each of the model's outputs, one a line.")
     ] = None
-    num_classes: Annotated[Count | None, _flag("N", "The model's outputs.")] = None
-    in_chans: Annotated[Literal[1, 3] | None, BeforeValidator(int), _flag("1|3", "Channels.")] = (
-        None
-    )
+    num_classes: Annotated[Count | None, _flag("N", "How many outputs the model has.")] = None
+    in_chans: Annotated[
+        Literal[1, 3] | None, BeforeValidator(int), _flag("1|3", "The input's channels.")
+    ] = None
     img_size: Annotated[Side | None, _flag("N", "The side of the model's square input.")] = None
     input_size: Annotated[
         tuple[Side, Side, Side] | None, AS_LIST, _flag("C H W", "The model's whole input size.")
     ] = None
     mean: Annotated[list[Finite], AS_LIST, _flag("A,B,C", "Pixel means, from 0 to 1.")] = []
-    std: Annotated[list[Positive], AS_LIST, _flag("A,B,C", "Pixel deviations.")] = []
+    std: Annotated[list[Positive], AS_LIST, _flag("A,B,C", "Pixel standard deviations.")] = []
     crop_pct: Annotated[
-        Annotated[float, Field(ge=0.1, le=2)] | None, _flag("SHARE", "The centre crop's share.")
+        Annotated[float, Field(ge=0.1, le=2)] | None,
+        _flag("SHARE", "The share of the side that the centre crop keeps."),
     ] = None
     data_dtype: Annotated[
         Literal["float32", "uint8", "int8"],
         AS_LOWER_CASE,
         _flag("TYPE", "uint8 or int8 gives an 8-bit first layer the pixels' own codes."),
     ] = "float32"
-    mean_image: Annotated[bool, _flag("", "With int8 data, take off a mean image.")] = False
+    mean_image: Annotated[bool, _flag("", "With int8 data, subtract a mean image.")] = False
     calibration_data: Annotated[
         Text | None, _flag("DIR", "Images to calibrate on, which need no labels.")
     ] = None
@@ -210,26 +222,32 @@ class _Training(_Keys):
     opt: Annotated[
         Literal["sgd", "nesterov", "adam", "adamw"],
         AS_LOWER_CASE,
-        _flag("NAME", "sgd, nesterov, adam or adamw."),
+        _flag("NAME", "The optimizer: sgd, nesterov, adam or adamw."),
     ] = "sgd"
     lr: Annotated[
         Positive | None,
-        _flag("RATE", "The peak rate: 0.05, or 0.001 for Adam; a tenth of that to fine-tune."),
+        _flag(
+            "RATE", "The peak learning rate: 0.05, or 0.001 for Adam; a tenth of that to fine-tune."
+        ),
     ] = None
-    wage_lr: Annotated[Positive, _flag("RATE", "The peak rate of `wage`, its eta.")] = 8
-    momentum: Annotated[NotNegative, Field(lt=1), _flag("M", "Or Adam's first beta.")] = 0.9
+    wage_lr: Annotated[Positive, _flag("RATE", "The peak learning rate of `wage`, its eta.")] = 8
+    momentum: Annotated[
+        NotNegative, Field(lt=1), _flag("M", "SGD's momentum, or Adam's first beta.")
+    ] = 0.9
     weight_decay: Annotated[NotNegative, _flag("W", "Weight decay.")] = 5e-4
     sched: Annotated[
         Literal["cosine", "multistep", "constant"],
         AS_LOWER_CASE,
-        _flag("NAME", "cosine, multistep or constant."),
+        _flag("NAME", "The schedule: cosine, multistep or constant."),
     ] = "cosine"
     warmup_epochs: Annotated[
         NotNegative | None, _flag("N", "A linear warm-up: 15% of a cosine run, or else none.")
     ] = None
-    decay_milestones: Annotated[list[Count], AS_LIST, _flag("N,M", "multistep's epochs.")] = []
-    decay_rate: Annotated[Positive, _flag("RATE", "multistep's factor at each.")] = 0.1
-    augment: Annotated[Augmentations, _flag("A,B", "crop, flip or none.")] = []
+    decay_milestones: Annotated[
+        list[Count], AS_LIST, _flag("N,M", "The epochs at which multistep lowers the rate.")
+    ] = []
+    decay_rate: Annotated[Positive, _flag("RATE", "What multistep multiplies the rate by.")] = 0.1
+    augment: Annotated[Augmentations, _flag("A,B", "Augmentations: crop, flip or none.")] = []
     tensorboard: Annotated[bool, _flag("", "Log training under DIR/tensorboard.")] = False
 
 
@@ -246,12 +264,19 @@ class _Launch(_Keys):
         _flag("N", "Worker processes, one a device by default; or the tasks of a Slurm array."),
     ] = None
     threads: Annotated[
-        Annotated[int, Field(gt=0, le=4096)] | None, _flag("N", "CPU threads for each cell.")
+        Annotated[int, Field(gt=0, le=4096)] | None, _flag("N", "CPU threads for each process.")
     ] = None
-    timeout: Annotated[Positive | None, _flag("SECONDS", "Fail a cell that takes longer.")] = None
-    shard: Annotated[ShardText | None, _flag("I/N", "Run one of N shares, from 0.")] = None
+    timeout: Annotated[
+        Positive | None,
+        _flag("SECONDS", "Fail a cell (one model, spec and seed) that takes longer."),
+    ] = None
+    shard: Annotated[ShardText | None, _flag("I/N", "Run only share I of N, counted from 0.")] = (
+        None
+    )
     launcher: Annotated[
-        Literal["local", "slurm"], AS_LOWER_CASE, _flag("local|slurm", "Where the cells run.")
+        Literal["local", "slurm"],
+        AS_LOWER_CASE,
+        _flag("local|slurm", "Run here, or on a Slurm cluster."),
     ] = "local"
     partition: Annotated[Partition | None, _flag("NAME", "Slurm's partition.")] = None
     time: Annotated[
