@@ -17,7 +17,10 @@ OPENING_COLUMNS = (
     *("operands", "product", "sum", "backward", "rules", "ops"),
     *("status", "error"),
 )
-THROUGHPUT_COLUMNS = ("samples", "batch_size", "device", "threads", "samples_per_sec", "slowdown")
+THROUGHPUT_COLUMNS = (
+    *("samples", "batch_size", "device", "threads"),
+    *("samples_per_sec", "slowdown", "slowdown_spread", "noisy"),
+)
 CLOSING_COLUMNS = (
     *("mac_coverage", "fold_bn", "opt_spec", "eval_spec", "calibration", "fallbacks", "data_dtype"),
     *("operand_bits", "sum_bits", "weight_bytes", "shared_device", "notes", "sample_id"),
@@ -25,7 +28,6 @@ CLOSING_COLUMNS = (
     *("multiplier_error", "multiplier_power"),
     *("macs", "mac_weight_bits", "mac_input_bits", "mac_sum_bits", "bits_per_mac"),
     *("energy_uj", "energy_source"),
-    *("slowdown_spread", "noisy"),
 )
 
 

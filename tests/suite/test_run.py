@@ -10,6 +10,7 @@ from helpers import accuracy_figures
 FIXED_COLUMNS = """
     model format mode dataset seed operands product sum backward rules ops status error top1 top5
     top1_diff agreement nonfinite samples batch_size device threads samples_per_sec slowdown
+    slowdown_spread noisy
 """
 RECORDS = Path("mpbench-runs/default/records")
 
@@ -19,7 +20,7 @@ def test_a_grid_makes_a_table_and_a_second_run_computes_nothing(run, results, cl
     assert "training it once in float32" in first.err
     rows = results()
     baseline, narrow, half = rows
-    assert list(baseline)[:24] == FIXED_COLUMNS.split()
+    assert list(baseline)[:26] == FIXED_COLUMNS.split()
     assert [row["format"] for row in rows] == ["fp32", "e4m2", "e5m10"]
     assert [row["rules"] for row in rows] == ["", "last=fp16", "last=fp16"]
     for row in rows:
