@@ -117,8 +117,10 @@ class Summary:
         number = format(value, figure.number_format)
         if figure is self.gap and line.within_noise:
             return NOISE_MARK + number
-        if figure in (_THROUGHPUT, _SLOWDOWN) and line.noisy:
-            number = NOISY_TIMING_MARK + number
+        if figure in (_THROUGHPUT, _SLOWDOWN):
+            number = _timing_text(value)
+            if line.noisy:
+                number = NOISY_TIMING_MARK + number
         if figure is _THROUGHPUT and line.shared_device:
             return SHARED_MARK + number
         return number
@@ -213,6 +215,12 @@ class Summary:
             return True
         signs = {gap > 0 for gap in _numbers(tested, self.gap.name)}
         return len(signs) > 1
+
+
+def _timing_text(value: float) -> str:
+    """Writes two significant digits, since a timing is good to a few percent at best."""
+    rounded = float(f"{value:.2g}")
+    return f"{rounded:,.0f}" if rounded >= 10 else f"{rounded:#.2g}"
 
 
 def _numbers(rows: Iterable[Row], column: str) -> list[float]:

@@ -65,12 +65,13 @@ def test_tables_show_the_paired_figure_and_mark_a_noisy_one(run, cli, results):
     texts = [cli("report", OUT).out]
     texts += [(OUT / f"report.{suffix}").read_text() for suffix in ("md", "html", "tex")]
     for text in texts:
-        assert "?300.0" in text
+        assert "?300" in text
+        assert "?300." not in text
         assert "?3.0" in text
         assert "? marks a timing that is too noisy" in text
 
     set_measurements(batch_size=8)  # as after memory ran out, so the baseline's row is no guide
-    assert "?1,000.0" in cli("report", OUT).out
+    assert "?1,000 " in cli("report", OUT).out
 
 
 def test_an_old_record_keeps_its_ratio_and_is_marked(cli, results):
