@@ -1,4 +1,4 @@
-"""The suites that `search` and `accumulators` write, which run from any folder."""
+"""The suites that `search` and `accumulators` write, which still run after they are moved."""
 
 import glob
 import os
@@ -10,11 +10,13 @@ from mpbench.analysis.flags import grid_text
 from mpbench.analysis.sizing import SizingResult
 from mpbench.data.hub import HUB_PREFIXES
 from mpbench.files import check_replaceable, write_text
+from mpbench.suite.definitions import TABLE_KEYS
 from mpbench.suite.entries import Entry
 from mpbench.suite.group import CellGroup
 from mpbench.suite.keys import ENTRY_KEYS, LAUNCH_KEYS, Config
 from mpbench.suite.plan import Run
 from mpbench.suite.records import key_of
+from mpbench.suite.suite_file import OWN_FOLDER, WIDTHS_FOLDER
 from mpbench.transforms.steps import Fold
 
 _HEADER = "# Written by `mpbench {}`, which replaces this file while this line starts it.\n"
@@ -73,7 +75,7 @@ def paths_for_widths(run: Run) -> dict[tuple[str, str], Path]:
             stem = stem[-_LONGEST_STEM:].lstrip(".-")
             if settings := entry.columns.describe_settings(training=False):  # which no label has
                 stem += f"-{key_of({'settings': settings})[:6]}"
-            path = run.store.folder / "accumulators" / f"{stem}.yaml"
+            path = run.store.folder / WIDTHS_FOLDER / f"{stem}.yaml"
             if path in paths.values():
                 path = path.with_name(f"{stem}-{len(paths)}.yaml")
             check_suite_path(path, "accumulators")
@@ -84,7 +86,7 @@ def paths_for_widths(run: Run) -> dict[tuple[str, str], Path]:
 def _common_changes(group: CellGroup, entry: Entry) -> dict[str, object]:
     """Gives the changes that leave one model and seed. None leaves a key out."""
     config = group.config
-    changes = _absolute_paths(config) | dict.fromkeys((*LAUNCH_KEYS, "overrides"))
+    changes = _movable_paths(config) | dict.fromkeys((*LAUNCH_KEYS, "overrides"))
     changes |= {"models": [group.model.label], "seed": [group.seed]}
     if not group.plan.calibrates(entry):
         objects = [key for key in config.given_in_python if key != "calibration_data"]
@@ -92,16 +94,35 @@ def _common_changes(group: CellGroup, entry: Entry) -> dict[str, object]:
     return changes
 
 
-def _absolute_paths(config: Config) -> dict[str, object]:
-    """Gives the keys that name a file, a folder or a pattern of files."""
+def _movable_paths(config: Config) -> dict[str, object]:
+    """Gives the keys that name a file, a folder or a pattern of files.
+
+    What is in the output folder is named from there, so that it moves along. The rest is absolute.
+    """
+    out = Path(config.out).expanduser()
     paths: dict[str, object] = {}
     for key in _PATH_KEYS:
         value = os.path.expanduser(getattr(config, key) or "")
         if os.path.exists(value):  # and not a data set's name
-            paths[key] = os.path.abspath(value)
+            paths[key] = _from_folder(value, out)
         elif re.search(r"[*?\[{]", value) and not value.startswith(HUB_PREFIXES):
             paths[key] = os.path.join(glob.escape(os.getcwd()), value)
+    for key, table_key in TABLE_KEYS.items():
+        definitions = config.model_dump(include={key}, exclude_none=True)[key]
+        for definition in definitions.values():
+            if isinstance(definition.get(table_key), str):
+                definition[table_key] = _from_folder(definition[table_key], out)
+        paths[key] = definitions
     return paths
+
+
+def _from_folder(path: str, out: Path) -> str:
+    """Writes a path from $FOLDER if it is in the output folder, and otherwise from the root."""
+    absolute = Path(os.path.abspath(path))
+    for folder in (Path(os.path.abspath(out)), out.resolve()):
+        if absolute.is_relative_to(folder):
+            return str(OWN_FOLDER / absolute.relative_to(folder))
+    return str(absolute)
 
 
 def _recipe_for(entry: Entry) -> dict[str, object]:

@@ -17,8 +17,8 @@ from mpbench.suite.key_types import NotNegative, Text
 from mpbench.suite.plugins import import_module
 
 DEFINING_KEYS = ("formats", "multipliers")
+TABLE_KEYS = {"formats": "values", "multipliers": "table"}  # which may name a file
 
-_TABLE_KEYS = {"formats": "values", "multipliers": "table"}
 _LAST_SETTING = re.compile(r"(?:^|,)\s*(bits|power)=([^,]*)$")
 
 
@@ -94,7 +94,7 @@ def in_long_form(key: str, given: object, folder: Path) -> object:
     if not isinstance(given, Mapping):
         return given
     return {
-        str(name).strip().lower(): _long_definition(_TABLE_KEYS[key], definition, folder)
+        str(name).strip().lower(): _long_definition(TABLE_KEYS[key], definition, folder)
         for name, definition in given.items()
     }
 

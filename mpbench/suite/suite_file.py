@@ -17,6 +17,8 @@ from mpbench.suite.definitions import DEFINING_KEYS, in_long_form
 
 MAX_BYTES = 256 * 1024  # of a suite with its includes, and with its aliases written out
 MAX_NESTING = 8  # of values, and of includes
+OWN_FOLDER = "$FOLDER"  # at the start of a path, stands for the folder that holds the suite's file
+WIDTHS_FOLDER = "accumulators"  # in an output folder, for the suites that this command writes
 _NULLS = ("", "~", "null", "Null", "NULL")
 # A file adds its values of these keys to those of the files it includes. Other keys are replaced.
 _MERGED_KEYS = ("recipes", "overrides", *DEFINING_KEYS)
@@ -129,7 +131,9 @@ class SuiteReader:
         if len(keys) > MAX_NESTING or self._bytes_left < 0:
             raise InputError(f"{_place(file.path, node)}: it nests too deeply or repeats too much")
         if isinstance(node, yaml.ScalarNode):
-            return None if node.value in _NULLS else node.value
+            if node.value in _NULLS:
+                return None
+            return _with_own_folder(node.value, file.path)
         if isinstance(node, yaml.SequenceNode):
             items = [self._value(file, item, (*keys, i)) for i, item in enumerate(node.value)]
             return [item for item in items if item is not None]
@@ -153,6 +157,17 @@ class SuiteReader:
         for key, value in inherited.items():
             mapping.setdefault(key, value)
         return mapping
+
+
+def _with_own_folder(text: str, suite_path: Path) -> str:
+    """Fills in a leading $FOLDER. For a file in `accumulators/`, it is the output folder above."""
+    first_part, _, rest = text.partition("/")
+    if first_part != OWN_FOLDER:
+        return text
+    folder = suite_path.resolve().parent
+    if folder.name == WIDTHS_FOLDER and (folder.parent / "findings").is_dir():
+        folder = folder.parent
+    return str(folder / rest)
 
 
 def _find_included(name: str, includer: _SuiteFile, chain: tuple[Path, ...]) -> Path:
