@@ -1,6 +1,7 @@
 """Shows a call's progress and its table, in a terminal or in a notebook."""
 
 import io
+import shlex
 from pathlib import Path
 
 from rich.console import Console
@@ -24,19 +25,28 @@ def choose_display(progress: bool) -> CallDisplay:
     return NotebookDisplay() if console.is_jupyter else ProgressDisplay(console)
 
 
-def show_results(display: CallDisplay, sections: list[Section], folder: Path) -> None:
-    """Shows a run's table, and says where it was saved."""
+def show_results(
+    display: CallDisplay, sections: list[Section], folder: Path, replaces: bool
+) -> None:
+    """Shows a run's table, and says where it was saved and whether it `replaces` another."""
     saved = f"Saved {folder / 'results.csv'} and results.md"
     counts = f"{display.computed} cells computed, {display.reused} reused."
     if any(row.measurements.weights_file for section in sections for row in section.rows):
         saved += f", and the trained weights in {folder / 'weights'}"
+    notes = []
+    if replaces:
+        notes.append("This table replaces an earlier one, whose results are kept. To see them all:")
+        notes.append(f"  mpbench report {shlex.quote(str(folder))} --all")
     if isinstance(display, NotebookDisplay):
         text = io.StringIO()
         console = Console(file=text, width=_TEXT_WIDTH, color_system=None, force_jupyter=False)
         print_sections(console, sections)
-        display.show(sections_as_html(sections), text.getvalue().strip("\n"), f"{counts} {saved}.")
+        ending = " ".join([counts, f"{saved}.", *notes])
+        display.show(sections_as_html(sections), text.getvalue().strip("\n"), ending)
     elif not display.console.quiet:
         console = Console()
         print_sections(console, sections)
         say(console, saved, "dim")
+        for note in notes:
+            say(console, note)
         say(display.console, counts, "dim")

@@ -1,7 +1,12 @@
 """Computes a checked suite, and writes its tables."""
 
 from mpbench.files import write_text
-from mpbench.report.outputs import check_run_folder, write_descriptions_early, write_results
+from mpbench.report.outputs import (
+    check_run_folder,
+    has_another_table,
+    write_descriptions_early,
+    write_results,
+)
 from mpbench.report.sections import Section, read_sections
 from mpbench.suite.ledger import SuiteDisplay
 from mpbench.suite.plan import Run
@@ -17,6 +22,12 @@ def describe_run(run: Run) -> None:
         record_machine(run)
     with run.store.locked("results"):
         write_descriptions_early(run.store, run.suite_id)
+
+
+def replaces_table(run: Run) -> bool:
+    """Tells whether saving the run's results will replace the table of another suite."""
+    with run.store.locked("results"):
+        return has_another_table(run.store, run.suite_id)
 
 
 def compute_cells(run: Run, display: SuiteDisplay, isolates_gpu: bool) -> None:

@@ -64,7 +64,7 @@ def run(suite: Suite = None, *, progress: bool = True, **keys: Any) -> pandas.Da
     """
     with _calling("run", suite, keys, progress) as (request, display):
         from mpbench.api.displays import show_results
-        from mpbench.api.execution import compute_cells, describe_run, save_results
+        from mpbench.api.execution import compute_cells, describe_run, replaces_table, save_results
         from mpbench.api.preparation import checked_run
         from mpbench.report.selection import frame_of
         from mpbench.suite.slurm import check_slurm
@@ -81,9 +81,10 @@ def run(suite: Suite = None, *, progress: bool = True, **keys: Any) -> pandas.Da
                     "Stopped. Finished cells are kept, and the same call goes on from there."
                 )
                 raise
+            replaces = replaces_table(checked)
             sections = [_errors_in_keywords(section) for section in save_results(checked)]
             _note_guessing(checked, sections, display)
-        show_results(display, sections, checked.store.folder)
+        show_results(display, sections, checked.store.folder, replaces)
         return frame_of(sections)
 
 

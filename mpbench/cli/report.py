@@ -22,6 +22,9 @@ def report(
     folders: Annotated[
         list[Path], typer.Argument(metavar="DIR...", help="Output folders of runs.")
     ],
+    all_suites: Annotated[
+        bool, typer.Option("--all", help="Show every run in each folder, and not just the last.")
+    ] = False,
     where: Annotated[
         list[str] | None,
         typer.Option(metavar="COLUMN=A,B", help="Keep the rows that match, as in 'format=e5*'."),
@@ -55,7 +58,7 @@ def report(
         has_only_findings = bool(folder_findings) and not (folder / "cells").exists()
         if not has_only_findings:
             stores.append(Store(folder))
-    sections = read_sections(stores)
+    sections = read_sections(stores, all_suites=all_suites)
     _check_pivot(pivot, sections)
     selected = select(sections, where or [])
     console = Console()
@@ -65,7 +68,7 @@ def report(
     if not kinds:
         return
     # A run that was stopped has not brought its own results.csv up to date.
-    if len(folders) == 1 and out is None and sections:
+    if len(folders) == 1 and out is None and sections and not all_suites:
         write_results(sections, stores[0], sections[0].suites[0])
     for kind in kinds:
         write_text(destination / f"report.{kind}", _render(kind, selected, pivot, findings))

@@ -55,7 +55,7 @@ def run(
 
 def _run_and_report(run: "Run") -> None:
     from mpbench.api.displays import show_results
-    from mpbench.api.execution import compute_cells, describe_run, save_results
+    from mpbench.api.execution import compute_cells, describe_run, replaces_table, save_results
     from mpbench.report.progress import ProgressDisplay
 
     config = run.config
@@ -74,6 +74,7 @@ def _run_and_report(run: "Run") -> None:
     except KeyboardInterrupt:
         say_how_to_go_on()
         raise typer.Exit(INTERRUPTED) from None
-    show_results(display, save_results(run), run.store.folder)
+    replaces = replaces_table(run)
+    show_results(display, save_results(run), run.store.folder, replaces)
     if display.failed:
         raise typer.Exit(CELL_FAILED)

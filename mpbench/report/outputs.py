@@ -50,6 +50,17 @@ def write_descriptions_early(store: Store, suite_id: str) -> None:
         _copy_suite_and_machine(store, suite_id)
 
 
+def has_another_table(store: Store, suite_id: str) -> bool:
+    """Tells whether the folder's tables are those of another suite."""
+    last_run = store.folder / _SUITE_FILE
+    if not last_run.exists() or not (store.folder / _TABLES[0]).exists():
+        return False
+    own_file = store.suite_path(suite_id)
+    others = [path for path in own_file.parent.glob("*.yaml") if path != own_file]
+    shown = last_run.read_bytes()
+    return shown != own_file.read_bytes() and any(path.read_bytes() == shown for path in others)
+
+
 def write_results(sections: list[Section], store: Store, suite_id: str) -> None:
     """Writes a suite's tables, and the files that describe them."""
     check_run_folder(store.folder)

@@ -13,6 +13,8 @@ from mpbench.tasks.base import Metric, Task
 from mpbench.tasks.own_metrics import METRICS_KEY, StoredMetrics
 from mpbench.tasks.registry import registered_task
 
+_SHORT_ID = 6  # characters of a suite's id
+
 
 @dataclass(frozen=True)
 class Section:
@@ -54,7 +56,9 @@ def columns_of(sections: Sequence[Section]) -> list[str]:
     return column_names([section.task for section in sections])
 
 
-def read_sections(stores: Sequence[Store], suite: str | None = None) -> list[Section]:
+def read_sections(
+    stores: Sequence[Store], suite: str | None = None, *, all_suites: bool = False
+) -> list[Section]:
     """Reads each folder's last suite, and sorts its cells into sections that can be compared.
 
     A cell gets no row if it has no record, or if a later shard ran on other weights or data.
@@ -62,10 +66,15 @@ def read_sections(stores: Sequence[Store], suite: str | None = None) -> list[Sec
     Args:
         stores: The output folders.
         suite: The id of a suite to read in place of the one that ran last.
+        all_suites: Whether to read every suite that ran in each folder.
     """
     suites: dict[str, list[StoredCell]] = {}  # shards meet here, even those in different folders
     for store in stores:
-        for cell in store.read_cells(suite):
+        if all_suites:
+            listed = [cell for name in store.suites() for cell in store.read_cells(name)]
+        else:
+            listed = store.read_cells(suite)
+        for cell in listed:
             if record := store.read_record(cell.key):
                 stored = StoredCell(str(store.folder), cell, record)
                 suites.setdefault(cell.suite, []).append(stored)
@@ -139,21 +148,35 @@ def _distinct_rows(results: list[_Result]) -> list[Row]:
     """Returns the rows, with just one for a cell that several folders share.
 
     Where different experiments have the same model and format, each row's format gets its folder
-    added, so that they are not averaged.
+    added, so that they are not averaged. Those from one folder get their suite's id.
     """
     distinct = {}
     for result in results:
         cell = result.row.cell
         distinct[cell.model, cell.format, cell.seed, result.stored.cell.key] = result
     ambiguous = _ambiguous_lines([result.row for result in distinct.values()])
+    origins: dict[tuple[str, str], set[tuple[str, str]]] = {}
+    for result in distinct.values():
+        line = result.row.cell.model, result.row.cell.format
+        origins.setdefault(line, set()).add((result.stored.run, result.stored.cell.suite))
     rows = []
     for result in distinct.values():
         row = result.row
         cell = row.cell
         if (cell.model, cell.format) in ambiguous:
-            row = replace(row, cell=replace(cell, format=f"{cell.format} ({result.stored.run})"))
+            origin = _origin_text(result.stored, origins[cell.model, cell.format])
+            row = replace(row, cell=replace(cell, format=f"{cell.format} ({origin})"))
         rows.append(row)
     return rows
+
+
+def _origin_text(stored: StoredCell, origins: set[tuple[str, str]]) -> str:
+    """Tells a cell from its namesakes, which are from these pairs of a folder and a suite."""
+    folders = [folder for folder, _ in origins]
+    if folders.count(stored.run) == 1:
+        return stored.run
+    suite = f"suite {stored.cell.suite[:_SHORT_ID]}"
+    return f"{stored.run}, {suite}" if len(set(folders)) > 1 else suite
 
 
 def _ambiguous_lines(rows: list[Row]) -> set[tuple[str, str]]:

@@ -101,24 +101,24 @@ class Store:
         Raises:
             InputError: The folder has no list of cells, or a damaged one that may be the latest.
         """
-        lists: dict[Path, Document] = {}
-        for path in (self.folder / "cells").glob(f"{suite or '*'}-of*.json"):
-            if document := read_json(path, RECORD_VERSION):
-                lists[path] = document
-            elif suite is None:  # an older table must not stand in for it
-                raise InputError(
-                    f"{path} is damaged; delete it, and run its suite again to list the records"
-                )
-        if not lists:
-            raise InputError(
-                f"{self.folder} is not the output folder of an `mpbench run`{self._nearest_run()}"
-            )
+        lists = self._cell_lists(suite)
         latest = max(lists, key=lambda path: lists[path]["time"])
         cells: list[Cell] = []
         for path, document in lists.items():
             if _suite_and_shard_count(path) == _suite_and_shard_count(latest):
                 cells += _cells_of(document)
         return sorted(cells, key=lambda cell: cell.number)
+
+    def suites(self) -> list[str]:
+        """Lists the ids of all the suites that ran in this folder, from the earliest.
+
+        Raises:
+            InputError: The folder has no list of cells, or a damaged one.
+        """
+        times = {path: document["time"] for path, document in self._cell_lists(None).items()}
+        latest_first = sorted(times, key=times.__getitem__, reverse=True)
+        suites = dict.fromkeys(path.name.rpartition("-of")[0] for path in latest_first)
+        return list(reversed(suites))
 
     def suite_path(self, suite: str) -> Path:
         """Gives the path of the file that repeats a suite."""
@@ -140,6 +140,22 @@ class Store:
         with path.open("a") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             yield
+
+    def _cell_lists(self, suite: str | None) -> dict[Path, Document]:
+        """Reads the lists of cells of one suite, or of all."""
+        lists: dict[Path, Document] = {}
+        for path in (self.folder / "cells").glob(f"{suite or '*'}-of*.json"):
+            if document := read_json(path, RECORD_VERSION):
+                lists[path] = document
+            elif suite is None:  # an older table must not stand in for it
+                raise InputError(
+                    f"{path} is damaged; delete it, and run its suite again to list the records"
+                )
+        if not lists:
+            raise InputError(
+                f"{self.folder} is not the output folder of an `mpbench run`{self._nearest_run()}"
+            )
+        return lists
 
     def _record_path(self, key: str) -> Path:
         return self.folder / f"records/{key}.json"
