@@ -1,7 +1,6 @@
 """Proposes changes to an entry's specs, rules and scales, from the faults in its layers.
 
-A fault is a part of a layer with what rounding does to it, such as sums that overflow. A layer is
-kept wide when a rule gives it fp16 or float32 operands.
+A fault is a part of a layer with what rounding does to it, such as sums that overflow.
 """
 
 from collections.abc import Iterator, Sequence, Set
@@ -81,8 +80,9 @@ def candidates_for(entry: Entry, layers: list[LayerStudy], training: bool) -> li
         exact_products = rule_for(spelled(spec.value.with_exact_products))
         candidates += _with_worst_layers(entry, layers, exact_products, "on exact products")
     if not table_is_at_fault(spec.value, faults) or roles_at_fault(faults):
-        wide = rule_for(_wide_spec(spec.value, layers[0], training))
-        candidates += _with_worst_layers(entry, layers, wide, "kept wide", with_scales)
+        wide = _wide_spec(spec.value, layers[0], training)
+        words = "kept in fp32" if wide is FLOAT32_SPEC else "kept in fp16"
+        candidates += _with_worst_layers(entry, layers, rule_for(wide), words, with_scales)
     candidates = _without_repeats(candidates)
     return candidates if training else _with_and_without_steps(entry, candidates, layers[0], faults)
 

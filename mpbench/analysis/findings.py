@@ -71,6 +71,7 @@ class LayerStudy:
     gradient_snr_alone: float | None = None
     gradient_snr_so_far: float | None = None
     loss_scales: LossScales | None = None
+    type: str = ""  # the layer's class, such as Conv2d, which a finding of version 1 lacks
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,8 @@ def study_layer(
     exact = references.in_float32
     all_simulated = references.all_simulated
     with isolation.only(name) as model:
-        routed = getattr(model.get_submodule(name), ROUTE).precisions
+        layer = model.get_submodule(name)
+        routed = getattr(layer, ROUTE).precisions
         precisions = {kind: routed[kind] for kind in count.kinds if kind in routed}
         with Tracer(precisions) as tracer:
             alone = batch.run(model, [name])
@@ -69,6 +70,7 @@ def study_layer(
     expected = _as_layer_gives_it(exact_call.output, precisions)
     study = LayerStudy(
         name=name,
+        type=type(layer).__name__,
         macs=count.macs,
         harm=task.divergence(alone.outputs, exact.outputs),
         part=fault.part,

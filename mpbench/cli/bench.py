@@ -10,7 +10,7 @@ from rich.console import Console
 
 from mpbench.errors import InputError
 from mpbench.files import check_replaceable, write_text
-from mpbench.report.terminal import Grid, plain, print_grid, say
+from mpbench.report.terminal import Grid, Legend, plain, print_grid, print_legend, say
 
 if TYPE_CHECKING:
     from mpbench.diagnostics.timing import Comparison
@@ -18,6 +18,13 @@ if TYPE_CHECKING:
 BENCH_VERSION = 1
 _DEFAULT_FILE = Path("mpbench-bench.json")
 _COLUMNS = ["work", "against", "times", "limit", "aim", "rate"]
+_MEANINGS = {
+    "times": "The work's cost, divided by the cost of what it is set against.",
+    "limit": "The highest such ratio that passes, or after > the lowest.",
+    "aim": "The ratio that a well-tuned kernel would reach.",
+    "rate": "The work's own speed or size.",
+    "!": "Marks a ratio that is past its limit.",
+}
 
 
 def bench(
@@ -54,13 +61,15 @@ def bench(
     rows = [_row(comparison) for comparison in comparisons]
     styles = ["red" if comparison.misses else "" for comparison in comparisons]
     print_grid(console, Grid(_COLUMNS, rows, labels=2), styles)
+    console.print()
+    print_legend(console, Legend.of(_MEANINGS))
     saved = {
         "version": BENCH_VERSION,
         "machine": machine,
         "comparisons": [asdict(comparison) for comparison in comparisons],
     }
     write_text(out, json.dumps(saved, indent=2) + "\n")
-    say(console, f"A ! marks a figure past its limit. Saved {out}", "dim")
+    say(console, f"Saved {out}", "dim")
 
 
 def _row(comparison: "Comparison") -> list[str]:

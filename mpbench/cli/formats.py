@@ -28,13 +28,28 @@ from mpbench.formats.product_tables import Circuit, Reading
 from mpbench.formats.registration import circuit_named
 from mpbench.formats.scaled_format import NAMED_SCALED
 from mpbench.report.precision_plot import print_precision_plot
-from mpbench.report.terminal import Grid, plain, print_grid, say
+from mpbench.report.terminal import Grid, Legend, plain, print_grid, print_legend, say
 from mpbench.suite.config import load_definitions
 from mpbench.suite.keys import Definitions
 
 _EXAMPLES = ("e5m2", "e4m3", "e4m2", "binary8p4", "fixed8.4", "posit8", "hif8")
 _SUITE_SUFFIXES = (".yaml", ".yml")
 _HEADINGS = ["format", "bits", "largest", "normal", "step", "epsilon", "specials", "overflow"]
+_RANGE_MEANINGS = {
+    "largest": "The largest finite value.",
+    "normal": "The smallest value that has full precision.",
+    "step": "The smallest value above zero.",
+    "epsilon": "The gap between 1 and the next value.",
+    "specials": "The special values that it has codes for.",
+    "overflow": "What a value past the largest becomes.",
+}
+_ERROR_MEANINGS = {
+    "mean error": "The mean size of a product's error, over all pairs of codes.",
+    "worst error": "The largest such error.",
+    "bias": "The mean error with its sign.",
+    "wrong %": "Percent of products that are not exact.",
+    "power": "The multiplier's power, if its definition gives one.",
+}
 _SPECIALS = {
     Specials.IEEE: "inf NaN -0",
     Specials.NAN_ONLY: "NaN -0",
@@ -161,7 +176,8 @@ def _print_errors(
         rows.append([circuit.name, reading.operands_text(circuit.shape), *figures])
     console.print()
     print_grid(console, Grid(_ERROR_HEADINGS, rows, labels=2))
-    say(console, "Errors are over all pairs of codes. The bias is their mean with its sign.", "dim")
+    console.print()
+    print_legend(console, Legend.of(_ERROR_MEANINGS))
 
 
 def _listed_formats() -> dict[str, list[str]]:
@@ -269,10 +285,11 @@ def _as_named(stage: KernelFormat) -> KernelFormat:
 def _print_ranges(console: Console, ranges: dict[str, list[str]]) -> None:
     rows = [[name, *cells] for name, cells in ranges.items()]
     print_grid(console, Grid(_HEADINGS, rows, labels=1))
-    note = "The normal value and the step are the smallest."
+    meanings = dict(_RANGE_MEANINGS)
     if any(name.endswith("*") for name in ranges):
-        note += " * is before the scale."
-    say(console, note, "dim")
+        meanings["*"] = "Marks a scaled format, whose figures are those before the scale."
+    console.print()
+    print_legend(console, Legend.of(meanings))
 
 
 def _range_cells(target: Format) -> list[str]:

@@ -2,7 +2,8 @@
 
 from mpbench.analysis.findings import AccumulatorFinding
 from mpbench.analysis.layer_sums import LayerSums
-from mpbench.report.terminal import Grid
+from mpbench.report.definitions import definitions_of
+from mpbench.report.terminal import Grid, Legend
 
 _HEADINGS = ["layer", "terms", "largest", "bound", "seen", "safe", "spec", "overflows"]
 _MOST_NAMES = 6
@@ -10,7 +11,7 @@ _MOST_DIGITS = 9
 
 
 def accumulator_blocks(finding: AccumulatorFinding) -> list[Grid | str]:
-    """Returns a row for each layer, and paragraphs that define the columns and sum them up."""
+    """Returns a row for each layer, a legend, and paragraphs that sum the rows up."""
     rows = [
         [
             label,
@@ -26,7 +27,8 @@ def accumulator_blocks(finding: AccumulatorFinding) -> list[Grid | str]:
     ]
     return [
         Grid(_HEADINGS, rows, labels=1),
-        _definitions(finding),
+        Legend.of(definitions_of(_HEADINGS)),
+        _measurement(finding),
         *_notes(finding),
         _conclusion(finding.layers),
     ]
@@ -57,7 +59,7 @@ def _largest_text(extremes: tuple[float, float]) -> str:
     return f"{value:.5g}"
 
 
-def _definitions(finding: AccumulatorFinding) -> str:
+def _measurement(finding: AccumulatorFinding) -> str:
     sums = sum(layer.sums for layer in finding.layers)
     units = []
     if not all(layer.is_float for layer in finding.layers):
@@ -65,11 +67,8 @@ def _definitions(finding: AccumulatorFinding) -> str:
     if any(layer.is_float for layer in finding.layers):
         units.append("exponent bits, as in e5")
     return (
-        f"Terms is the length of a sum. Largest is the partial sum furthest from zero in all "
-        f"{sums:,} sums of {_counted(finding.samples, 'sample')}, before any scale, and bound is "
-        "the furthest that any input can give. Seen and safe are the widths that hold these, and "
-        f"spec is the spec's own, in {', or '.join(units)}. Overflows counts the sums that leave "
-        "the spec's range, when no earlier layer's do."
+        f"Measured on all {sums:,} sums of {_counted(finding.samples, 'sample')}. "
+        f"Widths are in {', or '.join(units)}."
     )
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from textwrap import shorten
 
-from mpbench.report.method_captions import method_captions
+from mpbench.report.method_captions import method_captions, next_steps
 from mpbench.report.rows import LARGEST_SPREAD, Row
 from mpbench.report.sections import Section
 from mpbench.report.summary import (
@@ -20,7 +20,19 @@ from mpbench.suite.energy import BUILT_IN
 
 
 def captions(section: Section, summary: Summary) -> list[str]:
-    """Lists the sentences that go under a section's table."""
+    """Lists the sentences that go under a section's table, where it has no legend."""
+    sentences = run_notes(section, summary) + next_steps(summary) + energy_notes(section)
+    if MULTIPLIER_ERROR in summary.telling_figures():
+        sentences.append("A multiplier's mean error is that of its products, over its whole table.")
+    if any(line.has_several_seeds for line in summary.lines):
+        sentences.append(f"sd is {summary.headline.heading}'s standard deviation.")
+    sentences += [f"{mark} marks {meaning}" for mark, meaning in marks_in(summary.lines).items()]
+    sentences.append("Throughput is the simulation's, not that of hardware built for the format.")
+    return sentences
+
+
+def run_notes(section: Section, summary: Summary) -> list[str]:
+    """Lists the sentences that say what was run, and how."""
     lines = summary.lines
     sentences = [_measurement(section)]
     if section.missing:
@@ -33,27 +45,24 @@ def captions(section: Section, summary: Summary) -> list[str]:
     sentences += _preprocessing(lines)
     sentences += _settings(lines)
     sentences += method_captions(summary)
-    sentences += _energy(section)
-    if MULTIPLIER_ERROR in summary.telling_figures():
-        sentences.append("A multiplier's mean error is that of its products, over its whole table.")
     if any(line.has_several_seeds for line in lines):
-        spread = f"sd is {summary.headline.heading}'s standard deviation"
-        sentences.append(f"Means over the seeds, each against its own fp32; {spread}.")
-    if any(line.within_noise for line in lines):
-        sentences.append(
-            f"{NOISE_MARK} marks a gap within noise, by a paired test on the same samples."
-        )
-    if any(line.shared_device for line in lines):
-        sentences.append(
-            f"{SHARED_MARK} marks throughput that was measured while workers shared a device."
-        )
-    if any(line.noisy for line in lines):
-        sentences.append(
-            f"{NOISY_TIMING_MARK} marks a timing that is too noisy to use: it is uncertain by over "
-            f"{LARGEST_SPREAD:g}%, or had too few batches. More samples and an idle machine help."
-        )
-    sentences.append("Throughput is the simulation's, not that of hardware built for the format.")
+        sentences.append("Means over the seeds, each against its own fp32.")
     return sentences
+
+
+def marks_in(lines: list[Line]) -> dict[str, str]:
+    """Gives each mark that these lines have, with the kind of figure that it stands before."""
+    marks = {}
+    if any(line.within_noise for line in lines):
+        marks[NOISE_MARK] = "a gap within noise, by a paired test on the same samples."
+    if any(line.shared_device for line in lines):
+        marks[SHARED_MARK] = "throughput that was measured while workers shared a device."
+    if any(line.noisy for line in lines):
+        marks[NOISY_TIMING_MARK] = (
+            f"a timing that is too noisy to use: it is uncertain by over {LARGEST_SPREAD:g}%, or "
+            "had too few batches. More samples and an idle machine help."
+        )
+    return marks
 
 
 def _measurement(section: Section) -> str:
@@ -69,7 +78,7 @@ def _measurement(section: Section) -> str:
     return f"{verb} on {size}{row.cell.dataset}{ending}."
 
 
-def _energy(section: Section) -> list[str]:
+def energy_notes(section: Section) -> list[str]:
     """Says what the energy is, and where its figures are from."""
     priced = [row for row in section.rows if row.energy_uj is not None]
     unpriced = next((row for row in section.rows if row.no_price), None)

@@ -1,5 +1,7 @@
 """What each column of a table means, for a terminal's legend and a page's tooltips."""
 
+from collections.abc import Iterable
+
 # By the column's heading. A plugin's or a user's own metric has no entry.
 DEFINITIONS = {
     # The results of a run.
@@ -33,11 +35,13 @@ DEFINITIONS = {
     "samples/s": "The simulation's speed, not that of hardware built for the format.",
     "slowdown": "The simulation's time divided by fp32's.",
     # explain
-    "most noise from": "The part of the layer that adds the most error, and why.",
+    "most noise from": "The part of the layer that adds the most error, and the cause.",
     "harm": "How far the result moves from fp32's with only this layer simulated.",
     "SNR alone": "The output's signal-to-noise ratio in dB, given exact inputs.",
-    "SNR so far": "The same ratio with the errors of the other layers included.",
-    "gradient SNR alone": "The gradient's signal-to-noise ratio in dB, in this layer alone.",
+    "SNR so far": "The output's ratio in dB with the errors of the layers before it.",
+    "gradient SNR alone": "The signal-to-noise ratio of the weights' gradient in dB, with only "
+    "this layer simulated.",
+    "gradient SNR so far": "The gradient's ratio in dB with every layer simulated.",
     "gradient SNR": "The whole gradient's signal-to-noise ratio against fp32's.",
     "loss scales that fit": "Those at which its gradients neither vanish nor overflow.",
     "what is lost": "The share of the layer's values that each fault affects.",
@@ -47,13 +51,18 @@ DEFINITIONS = {
     "verdict": "Whether the drop is within the limit; best is the cheapest that is.",
     "cost": "What the search makes least, as --cost chooses it.",
     "drop": "The score lost against fp32, on the samples that were searched.",
-    "held out": "The same on samples that the search did not use.",
+    "held out": "The drop on samples that the search did not use.",
     # accumulators
     "terms": "How many products one sum adds up.",
     "largest": "The partial sum furthest from zero in these samples, before any scale.",
-    "bound": "The furthest that any input can give.",
+    "bound": "The partial sum furthest from zero that any input can give.",
     "seen": "The width that holds the largest sum of these samples.",
     "safe": "The width that holds the sums of any input.",
     "spec": "The width that the spec gives the sum.",
     "overflows": "Sums that leave the spec's range, when no earlier layer's do.",
 }
+
+
+def definitions_of(headings: Iterable[str]) -> dict[str, str]:
+    """Gives the definition of each of these headings that has one, in their order."""
+    return {heading: DEFINITIONS[heading] for heading in headings if heading in DEFINITIONS}

@@ -16,8 +16,9 @@ from mpbench.analysis.findings import (
     common_loss_scales,
 )
 from mpbench.report.accumulators import accumulator_blocks
+from mpbench.report.definitions import definitions_of
 from mpbench.report.rows import Row
-from mpbench.report.terminal import Grid, cost_text
+from mpbench.report.terminal import Grid, Legend, cost_text
 from mpbench.tasks.statistics import SIGNIFICANCE
 
 _CAUSES = {
@@ -30,6 +31,23 @@ _CAUSES = {
     Cause.APPROXIMATION: "its {part} are inexact: they come from an approximate multiplier",
     Cause.UNMEASURED: "the noise comes from its {part}, for a reason that was not measured",
     Cause.NONE: "no rounding error was measured in it",
+}
+_CAUSE_MEANINGS = {
+    Cause.OVERFLOW: "Values pass the format's range, and become infinite or NaN.",
+    Cause.SATURATION: "Values pass the format's range, and are held at its end.",
+    Cause.WRAPPING: "An integer sum passes its range, and wraps around.",
+    Cause.UNDERFLOW: "Values are too small for the format.",
+    Cause.SWAMPING: "A large running sum swallows the terms that follow.",
+    Cause.PRECISION: "Values within the range have too few fraction bits.",
+    Cause.APPROXIMATION: "The multiplier's products are not exact.",
+    Cause.UNMEASURED: "There is noise, but its cause was not found.",
+    Cause.NONE: "The layer made no rounding error.",
+}
+# By a word in the name of a share, such as "weights vanish".
+_LOSS_MEANINGS = {
+    "overflow": "Said of values that pass the end of the format's range.",
+    "vanish": "Said of non-zero values that become zero.",
+    "swallowed": "Said of non-zero terms that leave the running sum as it was.",
 }
 
 
@@ -113,11 +131,14 @@ def _ranking(finding: ExplainFinding, layers: list[LayerStudy]) -> list[Block]:
         for layer in layers
     ]
     harm = "the error in the whole gradient" if finding.training else finding.terms.divergence
+    headings = ["layer", "most noise from", "harm", "SNR alone", "SNR so far"]
+    meanings = definitions_of(headings)
+    meanings["harm"] = f"With only this layer simulated, {harm}."
+    meanings |= {str(layer.cause): _CAUSE_MEANINGS[layer.cause] for layer in layers}
     return [
-        Grid(["layer", "most noise from", "harm", "SNR alone", "so far"], rows, labels=2),
-        f"The {len(layers)} worst of {len(finding.layers)} layers, on {finding.samples} samples. "
-        f"Harm is {harm} with that layer alone simulated. The SNR of its output is in decibels: "
-        "alone, and with the error of the layers before it.",
+        Grid(headings, rows, labels=2),
+        Legend.of(meanings),
+        f"The {len(layers)} worst of {len(finding.layers)} layers, on {finding.samples} samples.",
     ]
 
 
@@ -144,8 +165,8 @@ def _gradients(finding: ExplainFinding, layers: list[LayerStudy]) -> list[Block]
     caption = f"At a loss scale of {finding.loss_scale:g}."
     if scales := common_loss_scales(finding.layers):
         caption += f" Scales that fit all: {_scales_text(scales)}."
-    headings = ["layer", "loss scales that fit", "gradient SNR alone", "so far"]
-    return [Grid(headings, rows, labels=2), caption]
+    headings = ["layer", "loss scales that fit", "gradient SNR alone", "gradient SNR so far"]
+    return [Grid(headings, rows, labels=2), Legend.of(definitions_of(headings)), caption]
 
 
 def _scales_text(scales: LossScales | None) -> str:
@@ -163,7 +184,13 @@ def _lost_values(finding: ExplainFinding, layers: list[LayerStudy]) -> list[Bloc
     caption = "Every value stays finite."
     if finding.first_nonfinite:
         caption = f"The first value that is not finite is in {finding.first_nonfinite}."
-    return [Grid(["layer", "what is lost"], rows, labels=2), caption]
+    headings = ["layer", "what is lost"]
+    meanings = definitions_of(headings)
+    shown = [name for layer in layers for name, share in layer.shares.items() if share]
+    for word, meaning in _LOSS_MEANINGS.items():
+        if any(word in name for name in shown):
+            meanings[word] = meaning
+    return [Grid(headings, rows, labels=2), Legend.of(meanings), caption]
 
 
 def _lost_values_text(layer: LayerStudy) -> str:
@@ -196,12 +223,21 @@ def _verdict(finding: ExplainFinding) -> list[Block]:
     ]
     worst = finding.layers[0]
     cause = _CAUSES[worst.cause].format(part=worst.part)
+    headings = ["remedy, as measured", figure, "bits a MAC", "MACs not widened"]
     return [
-        Grid(["remedy, as measured", figure, "bits a MAC", "narrow MACs"], rows, labels=1),
-        f"{summary} Bits are an operand's and the sum's. Narrow MACs keep the operands' width.",
-        f"Cause: the worst layer is {layer_name(worst)}, and {cause}.",
+        Grid(headings, rows, labels=1),
+        Legend.of(definitions_of(headings)),
+        summary,
+        f"Cause: {_layer_phrase(worst)} does the most harm, and {cause}.",
         *_advice(finding),
     ]
+
+
+def _layer_phrase(layer: LayerStudy) -> str:
+    """Names a layer in a sentence, where a name such as 0 would puzzle by itself."""
+    if not layer.name:
+        return "the model's own forward"
+    return f"layer `{layer.name}` ({layer.type})" if layer.type else f"layer `{layer.name}`"
 
 
 def _score_text(finding: ExplainFinding, score: float) -> str:
@@ -233,28 +269,29 @@ def _advice(finding: ExplainFinding) -> list[Block]:
 
 def _front(finding: SearchFinding) -> list[Block]:
     """Lays out a search's uniform choices, its best one, and those that no other choice beats."""
-    rows = [
-        _point_row(point, finding)
+    points = [
+        point
         for point in finding.points
         if point.uniform or point.best or finding.is_on_front(point)
     ]
+    rows = [_point_row(point, finding) for point in points]
     searched, held_out = finding.samples
     terms = finding.terms
-    drops = f"{terms.headline} points below fp32"
+    drop = f"Points of {terms.headline} below fp32"
     if terms.unit != "%":
-        drops = f"how much worse {terms.headline} is than in fp32"
-    caption = (
-        "The front of cost against accuracy, and each uniform choice. The cost is a proxy: "
-        f"{finding.cost}. Drops are {drops}, on {searched} samples "
-        f"that were searched and {held_out} that were not; ~ marks one within noise."
-    )
-    if terms.soft_headline != terms.headline:
-        caption += (
-            f" A mixture is unsure if its {terms.headline} fits, but {terms.soft_headline} does "
-            "not."
-        )
+        drop = f"How much worse {terms.headline} is than in fp32"
     headings = ["layers in each spec", "verdict", "cost", "drop", "held out"]
-    return [Grid(headings, rows, labels=2), caption]
+    meanings = definitions_of(headings) | {
+        "cost": f"It is a proxy: {finding.cost}.",
+        "drop": f"{drop}, on the {searched} samples that were searched.",
+        "held out": f"The drop on {held_out} samples that the search did not use.",
+    }
+    if any(point_verdict(point, finding.max_drop) == "unsure" for point in points):
+        meanings["unsure"] = f"Its {terms.headline} fits, but {terms.soft_headline} does not."
+    if any(point.p_value >= SIGNIFICANCE for point in points):
+        meanings["~"] = "Marks a drop within noise."
+    caption = "Shown are each spec alone, and the mixtures that nothing cheaper beats."
+    return [Grid(headings, rows, labels=2), Legend.of(meanings), caption]
 
 
 def point_verdict(point: Point, max_drop: float) -> str:

@@ -15,10 +15,36 @@ _MEANING = "the trained weights are rounded as they are"
 
 
 def method_captions(summary: Summary) -> list[str]:
-    """Names the direct casts, those that might gain from `+ptq`, and any that round gradients."""
-    advice = [_ptq_advice(summary), _sum_advice(summary)]
-    sentences = [_direct_casts(summary), *advice, _rounded_gradients(summary.lines)]
+    """Names the direct casts, and any formats that round gradients."""
+    sentences = [_direct_casts(summary), _rounded_gradients(summary.lines)]
     return [sentence for sentence in sentences if sentence]
+
+
+def next_steps(summary: Summary) -> list[str]:
+    """Says what to try for the formats that lost accuracy, with one sentence for each remedy."""
+    losing = [line for line in summary.lines if _has_lost(summary, line)]
+    with_narrow_sums = [line for line in losing if _has_narrow_integer_sum(line)]
+    others = [line for line in losing if not _has_narrow_integer_sum(line)]
+    to_fit = [line for line in others if _may_gain_from_ptq(summary, line)]
+    to_explain = [line for line in others if line not in to_fit and _can_be_explained(line)]
+    sentences = []
+    if to_fit:
+        sentences.append(
+            f"Post-training steps may win back what is lost in {_formats(to_fit)}: "
+            f"add +ptq in the grid, as in {_grid_entry(to_fit[0])}+ptq."
+        )
+    if with_narrow_sums:
+        sentences.append(
+            f"The sums may overflow in {_formats(with_narrow_sums)}: mpbench accumulators finds "
+            "the width that each layer needs."
+        )
+    if to_explain:
+        worst = max(to_explain, key=lambda line: summary.drop(line) or 0)
+        sentences.append(
+            f"To find why {worst.model} loses accuracy in {_grid_entry(worst)}, and a remedy, give "
+            f"mpbench explain this run's settings with --grid {_grid_entry(worst)}."
+        )
+    return sentences
 
 
 def _direct_casts(summary: Summary) -> str | None:
@@ -31,34 +57,23 @@ def _direct_casts(summary: Summary) -> str | None:
     return None
 
 
-def _ptq_advice(summary: Summary) -> str | None:
-    """Points to `+ptq` where a direct cast loses accuracy, unless the table has it already."""
-    present = {(line.model, line.format) for line in summary.lines}
-    losing = []
-    for line in summary.lines:
-        has_lost = _has_lost(summary, line) and not _has_narrow_integer_sum(line)
-        is_tried = (line.model, f"{line.format}+ptq") in present
-        if line.method == DIRECT_CAST and has_lost and not is_tried and _suits_ptq(line):
-            losing.append(line)
-    if not losing:
-        return None
-    name = losing[0].format.partition(" ")[0]  # without the folder that a report may have added
-    return (
-        f"Post-training steps may win back what is lost in {_formats(losing)}: "
-        f"add +ptq in the grid, as in {name}+ptq."
-    )
+def _may_gain_from_ptq(summary: Summary, line: Line) -> bool:
+    """Tells whether `+ptq` suits a direct cast, unless the table has it already."""
+    if line.method != DIRECT_CAST or not _suits_ptq(line):
+        return False
+    fitted = line.model, f"{line.format}+ptq"
+    return all((other.model, other.format) != fitted for other in summary.lines)
 
 
-def _sum_advice(summary: Summary) -> str | None:
-    """Points to `mpbench accumulators` where a narrow integer sum may be what loses accuracy."""
-    lines = filter(_has_narrow_integer_sum, summary.lines)
-    losing = [line for line in lines if _has_lost(summary, line)]
-    if not losing:
-        return None
-    return (
-        f"The sums may overflow in {_formats(losing)}: mpbench accumulators finds the width that "
-        "each layer needs."
-    )
+def _can_be_explained(line: Line) -> bool:
+    """Tells whether `explain` takes a line. It needs a spec, and in training takes no steps."""
+    cell = line.first.cell
+    return cell.arithmetic.is_simulated and not (cell.mode == "train" and "+" in cell.format)
+
+
+def _grid_entry(line: Line) -> str:
+    """Gives a line's format without the folder that a report may have added."""
+    return line.format.partition(" ")[0]
 
 
 def _has_lost(summary: Summary, line: Line) -> bool:

@@ -18,6 +18,7 @@ def print_layers(console: Console, run: Run) -> None:
         print_grid(console, Grid(headings, [_layer_row(line) for line in listing.lines], labels=4))
         counted = listing.audit
         say(console, f"{counted.macs:,} MACs a sample, {counted.coverage:.6g}% as the spec says.")
+        say(console, "A MAC is one multiply-accumulate.", "dim")
         say(console, "Operators that are not listed run in float32.", "dim")
         for escape in counted.escapes:
             say(console, escape, "red")
@@ -40,7 +41,8 @@ def print_plan(console: Console, run: Run) -> None:
     estimates = [cell.seconds for cell in cells if cell.seconds is not None]
     total = _duration(sum(estimates))
     say(console, f"{len(estimates)} of {run.cell_count} cells to compute: about {total}.")
-    say(console, "That leaves out compiling, downloading and decoding images.", "dim")
+    say(console, "A cell is one model in one format, with one seed.", "dim")
+    say(console, "The time leaves out compiling, downloading and decoding images.", "dim")
 
 
 def _duration(seconds: float) -> str:

@@ -7,12 +7,23 @@ from rich.console import Console
 from rich.text import Text
 
 from mpbench.analysis.findings import Finding
-from mpbench.report.captions import captions
+from mpbench.report.captions import energy_notes, marks_in, run_notes
+from mpbench.report.definitions import definitions_of
 from mpbench.report.findings import Flags, blocks_of, heading_of, mismatch
+from mpbench.report.method_captions import next_steps
 from mpbench.report.rows import InputColumns
 from mpbench.report.sections import Section
-from mpbench.report.summary import Line, Summary
-from mpbench.report.terminal import Grid, column_widths, print_grid, printable, say, span
+from mpbench.report.summary import ENERGY, Line, Summary
+from mpbench.report.terminal import (
+    Grid,
+    Legend,
+    column_widths,
+    print_grid,
+    print_legend,
+    printable,
+    say,
+    span,
+)
 from mpbench.tasks.base import Metric
 
 _LARGE_DROP = 10  # percentage points below the baseline, shown in red
@@ -30,29 +41,56 @@ def print_sections(console: Console, sections: list[Section], pivot: str | None 
     for section in sections:
         if len(sections) > 1:
             console.print()
-            say(console, f"== {', '.join(section.runs)}", "bold")
+            say(console, f"== {', '.join(section.runs)}: {section.rows[0].cell.dataset}", "bold")
         summary = Summary(section.task, section.rows)
+        grids = []
         if pivot:
-            _print_pivot(console, summary.table(pivot))
+            grids.append(summary.table(pivot))
+            _print_pivot(console, grids[0])
         else:
             figures = summary.telling_figures()
             for _, lines in groupby(summary.lines, lambda line: line.model):
-                _print_model(console, summary, list(lines), figures)
+                grids.append(_print_model(console, summary, list(lines), figures))
+        _print_explanations(console, section, summary, grids)
+
+
+def _print_explanations(
+    console: Console, section: Section, summary: Summary, grids: list[Grid]
+) -> None:
+    """Prints a legend of what the tables show, then what was run, and then what to try next."""
+    headings = [heading for grid in grids for heading in grid.headings]
+    meanings = definitions_of(heading for heading in headings if heading != "format")
+    cells = [cell for grid in grids for row in grid.rows for cell in row[grid.labels :]]
+    for mark, meaning in marks_in(summary.lines).items():
+        if any(mark in cell for cell in cells):
+            meanings[mark] = f"Marks {meaning}"
+    if meanings:
         console.print()
-        for caption in captions(section, summary):
-            console.print(Text(printable(caption), "dim"))
+        print_legend(console, Legend.of(meanings))
+    console.print()
+    notes = run_notes(section, summary)
+    has_energy = any(row.energy_uj is not None for row in section.rows)
+    if ENERGY.heading in headings or not has_energy:  # the notes then say why there is none
+        notes += energy_notes(section)
+    for note in notes:
+        console.print(Text(printable(note), "dim"))
+    if steps := next_steps(summary):
+        console.print()
+        for step in steps:
+            console.print(Text(printable(f"Next: {step}")))
 
 
 def _print_model(
     console: Console, summary: Summary, lines: list[Line], figures: list[Metric]
-) -> None:
-    """Prints one model's table, and under it the errors and notes of its lines."""
+) -> Grid:
+    """Prints one model's table, with the errors and notes of its lines, and returns the table."""
     console.print()
     say(console, lines[0].model, "bold")
     grid = _grid_within_width(summary, lines, figures, console.width)
     print_grid(console, grid, [_style(summary, line) for line in lines])
     for remark in remarks_on(lines):
         say(console, remark, "red")
+    return grid
 
 
 def remarks_on(lines: list[Line]) -> list[str]:
@@ -140,7 +178,11 @@ def print_findings(console: Console, findings: list[Finding], sections: list[Sec
 
 def _print_blocks(console: Console, finding: Finding, most_layers: int | None) -> None:
     for block in blocks_of(finding, most_layers):
-        if isinstance(block, Grid):
+        if isinstance(block, Legend):
+            console.print()
+            print_legend(console, block)
+            console.print()
+        elif isinstance(block, Grid):
             console.print()
             print_grid(console, block)
         elif isinstance(block, Flags):  # which must stay on one line

@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import zip_longest
 
@@ -24,6 +24,16 @@ class Grid:
     headings: list[str]
     rows: list[list[str]]
     labels: int
+
+
+@dataclass(frozen=True)
+class Legend(Grid):
+    """The terms of the table before it, each with its meaning."""
+
+    @classmethod
+    def of(cls, meanings: Mapping[str, str]) -> "Legend":
+        """Makes a row of each term and its meaning."""
+        return cls(["term", "meaning"], [list(pair) for pair in meanings.items()], labels=2)
 
 
 def printable(text: object) -> str:
@@ -57,6 +67,15 @@ def print_grid(console: Console, grid: Grid, styles: list[str] | None = None) ->
         for line in _lines_of(row, widths, grid.labels):
             text.append(line + "\n", style)
     console.print(text, end="", soft_wrap=True)
+
+
+def print_legend(console: Console, legend: Legend) -> None:
+    """Prints each term with its meaning beside it, which wraps."""
+    term_width = max(len(printable(term)) for term, _ in legend.rows)
+    widths = [term_width, max(console.width - term_width - len(_GAP), _NARROWEST_LABEL)]
+    for row in legend.rows:
+        for line in _lines_of(list(map(printable, row)), widths, labels=2):
+            say(console, line, "dim")
 
 
 def _narrowed(widths: list[int], labels: int, limit: int) -> list[int]:

@@ -28,7 +28,7 @@ def plant(study, monkeypatch):
 def test_explain_sees_every_use_of_a_layer(model, study):
     printed = study("explain", model, "--grid=fp16", "--layer=body=fp32").out
     assert "in fp16 (rules body=fp32)" in printed
-    assert "the worst layer is suspect, and its inputs overflow" in unwrapped(printed)
+    assert "`suspect` (Linear) does the most harm, and its inputs overflow" in unwrapped(printed)
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def test_explain_names_the_planted_fault_and_a_remedy_that_works(
     model, rules, cause, share, study, results
 ):
     printed = study("explain", model, "--grid=fp16", *rules).out
-    assert f"the worst layer is suspect, and {cause}" in unwrapped(printed)
+    assert f"`suspect` (Linear) does the most harm, and {cause}" in unwrapped(printed)
     finding = saved_finding("explain")
     assert finding.layers[0].shares[share] > 5
     assert finding.first_nonfinite == (
@@ -118,7 +118,7 @@ def test_a_planted_fault_is_named_in_each_family(spec, fault, part, cause, plant
     printed = plant(lambda: Planted(**fault), "explain", f"--grid={spec}", "--layer=match=fp32")
     worst, *others = saved_finding("explain").layers
     assert (worst.name, worst.part, worst.cause) == ("suspect", part, cause)
-    assert f"the worst layer is suspect, and its {part} " in printed
+    assert f"`suspect` (Linear) does the most harm, and its {part} " in printed
     if part == "sums":
         share = "terms swallowed" if cause in ("underflow", "swamping") else "sums overflow"
         assert worst.shares[share] > 5
@@ -145,7 +145,7 @@ def test_stochastic_rounding_leaves_the_dropout_masks_alone(plant, no_remedies):
 
 def test_a_rounded_output_is_told_apart_from_the_inputs(plant, no_remedies):
     printed = plant(Planted, "explain", "--grid=fp16/fp32", "--layer=suspect=output=fixed4.2")
-    assert "the worst layer is suspect, and its outputs saturate" in printed
+    assert "`suspect` (Linear) does the most harm, and its outputs saturate" in printed
 
 
 class RootOfDifference(nn.Module):

@@ -58,7 +58,7 @@ def test_flags_carry_a_recipes_formats_and_drop_hidden_rules(study, results):
     study("explain", "planted", "suite.yaml")
     trials = {trial.words: trial.flags for trial in saved_finding("explain").remedies}
     assert "mat*=weight=e2m1,input=e5m2" in trials["as it is"]
-    assert "mat*" not in trials["the worst layer kept wide"]
+    assert "mat*" not in trials["the worst layer kept in fp32"]
     assert_flags_repeat_each_score(lambda *flags: study("run", "planted", *flags), results)
 
 

@@ -269,7 +269,7 @@ def assert_flags_repeat_each_score(study, model, results):
 @pytest.mark.slow
 def test_explain_blames_an_approximate_multiplier_and_mends_it(study, results):
     printed = study("explain", "WorstForMitchell", "--grid=int8/mitchell/int32").out
-    assert "the worst layer is suspect, and its products" in unwrapped(printed)
+    assert "`suspect` (Linear) does the most harm, and its products" in unwrapped(printed)
     finding = saved_finding("explain")
     trials = {trial.words: trial for trial in finding.remedies}
     for words in (
@@ -286,7 +286,7 @@ def test_explain_blames_an_approximate_multiplier_and_mends_it(study, results):
 def test_explain_keeps_a_swamped_posits_terms(study, results, monkeypatch):
     monkeypatch.setattr(planted_faults, "long_sums", lambda: Planted(copies=256), raising=False)
     printed = study("explain", "long_sums", "--grid=posit8", "--layer=match=fp32").out
-    assert "the worst layer is suspect, and its sums are swamped" in unwrapped(printed)
+    assert "`suspect` (Linear) does the most harm, and its sums are swamped" in unwrapped(printed)
     finding = saved_finding("explain")
     trials = {trial.words: trial for trial in finding.remedies}
     quire, tree = trials["exact products and a quire"], trials["a sum in trees of 256"]

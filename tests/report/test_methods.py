@@ -72,3 +72,21 @@ def test_released_training_is_told_from_fine_tuning(start, method):
     weights = record["identity"]["weights"][:start].ljust(64, "0")
     record["identity"] |= {"training": {"data": "0"}, "weights": weights}
     assert record_from_version_1(record)["measurements"]["method"] == method
+
+
+def test_a_loss_with_no_obvious_remedy_is_pointed_to_explain(run):
+    table = words(run("--grid=fp16,e2m2", "--epochs=2").out)
+    assert table.count("Next:") == 1
+    assert "Next: To find why mlp loses accuracy in e2m2" in table
+    assert "Next:" not in run("--grid=fp16", "--epochs=2").out
+
+
+def test_the_legend_has_the_columns_and_marks_that_are_shown_and_no_others(cli):
+    def terms(*flags):
+        printed = cli("report", RELEASED_RUN, "--write=none", *flags).out
+        legend = printed.split("\n\n")[1]
+        return [line.split("  ")[0] for line in legend.splitlines() if not line.startswith(" ")]
+
+    columns = ["top-1", "95% ±", "vs fp32", "top-5", "agree", "samples/s", "slowdown"]
+    assert terms() == [*columns, "~", "?"]
+    assert terms("--pivot=top1_diff") == ["vs fp32", "~"]

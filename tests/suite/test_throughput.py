@@ -68,7 +68,7 @@ def test_tables_show_the_paired_figure_and_mark_a_noisy_one(run, cli, results):
         assert "?300" in text
         assert "?300." not in text
         assert "?3.0" in text
-        assert "? marks a timing that is too noisy" in text
+        assert "marks a timing that is too noisy" in text.lower()
 
     set_measurements(batch_size=8)  # as after memory ran out, so the baseline's row is no guide
     assert "?1,000 " in cli("report", OUT).out
@@ -77,7 +77,7 @@ def test_tables_show_the_paired_figure_and_mark_a_noisy_one(run, cli, results):
 def test_an_old_record_keeps_its_ratio_and_is_marked(cli, results):
     shutil.copytree(RELEASED_RUN, "old")
     before = [row["slowdown"] for row in results("old")]
-    assert "? marks" in cli("report", "old").out
+    assert "Marks a timing" in cli("report", "old").out
     assert [(row["slowdown"], row["noisy"]) for row in results("old")] == [
         (slowdown, "True") for slowdown in before
     ]
