@@ -7,14 +7,13 @@ import typer
 from rich.console import Console
 
 from mpbench.errors import InputError, nearest
-from mpbench.files import write_text
 from mpbench.report.terminal import say
 
 if TYPE_CHECKING:
     from mpbench.analysis.findings import Finding
     from mpbench.report.sections import Section
 
-_KINDS = ("csv", "json", "md", "tex", "html")
+_KINDS = ("csv", "json", "md", "tex", "html", "pdf", "svg", "png")
 _ALL_KINDS = ",".join(_KINDS)
 
 
@@ -32,7 +31,12 @@ def report(
     pivot: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="One figure, by format and model.")
     ] = None,
-    write: Annotated[str, typer.Option(metavar="A,B", help="The files to write.")] = _ALL_KINDS,
+    write: Annotated[
+        str,
+        typer.Option(
+            metavar="A,B", help="The kinds of file to write; pdf, svg and png are figures."
+        ),
+    ] = _ALL_KINDS,
     out: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="Where they go.  [default: DIR, or mpbench-report]"),
@@ -40,7 +44,9 @@ def report(
 ) -> None:
     """Merge, filter and pivot earlier runs, in the terminal and as report.* files."""
     from mpbench.analysis.findings import read_findings
-    from mpbench.report.outputs import check_table_path, write_results
+    from mpbench.report.contents import Report
+    from mpbench.report.outputs import write_results
+    from mpbench.report.saving import describe_saved, planned_files, save
     from mpbench.report.screen import print_findings, print_sections
     from mpbench.report.sections import read_sections
     from mpbench.report.selection import select
@@ -48,8 +54,6 @@ def report(
 
     kinds = _kinds_in(write)
     destination = out or (folders[0] if len(folders) == 1 else Path("mpbench-report"))
-    for kind in kinds:
-        check_table_path(destination / f"report.{kind}")
     findings: list[Finding] = []
     stores = []
     for folder in dict.fromkeys(folders):
@@ -61,6 +65,7 @@ def report(
     sections = read_sections(stores, all_suites=all_suites)
     _check_pivot(pivot, sections)
     selected = select(sections, where or [])
+    planned = planned_files(Report(selected, findings, pivot), kinds, destination)
     console = Console()
     print_sections(console, selected, pivot)
     if not (pivot or where):  # which ask for some of the results alone
@@ -70,9 +75,9 @@ def report(
     # A run that was stopped has not brought its own results.csv up to date.
     if len(folders) == 1 and out is None and sections and not all_suites:
         write_results(sections, stores[0], sections[0].suites[0])
-    for kind in kinds:
-        write_text(destination / f"report.{kind}", _render(kind, selected, pivot, findings))
-    say(console, f"Saved {destination / 'report'}.{', .'.join(kinds)}", "dim")
+    save(planned)
+    for line in describe_saved(planned, destination):
+        say(console, line, "dim")
 
 
 def _kinds_in(text: str) -> list[str]:
@@ -92,20 +97,3 @@ def _check_pivot(pivot: str | None, sections: "list[Section]") -> None:
     figures = {figure.name for section in sections for figure in Summary(section.task, []).figures}
     if pivot not in figures:
         raise InputError(f"there is no figure {pivot!r} to pivot{nearest(pivot, sorted(figures))}")
-
-
-def _render(
-    kind: str, sections: "list[Section]", pivot: str | None, findings: "list[Finding]"
-) -> str:
-    """Returns the text of the report whose suffix is `kind`."""
-    from mpbench.report import files, page
-
-    if kind == "csv":
-        return files.as_csv(sections)
-    if kind == "json":
-        return files.as_json(sections)
-    if kind == "md":
-        return files.as_markdown(sections, pivot) + files.findings_as_markdown(findings, sections)
-    if kind == "tex":
-        return files.as_latex(sections, pivot)
-    return page.as_html(sections, pivot, findings)

@@ -1,4 +1,4 @@
-"""Plots of the headline metric, such as top-1, against bits and against energy.
+"""Plots of the headline metric, such as top-1, against bits, energy and a multiplier's figures.
 
 A 32-bit sum would hide the gap between 4-bit and 8-bit operands, so the operands have a plot of
 their own. The weights and the whole MAC get one where it shows something more.
@@ -7,66 +7,67 @@ their own. The weights and the whole MAC get one where it shows something more.
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from math import ceil
 
-from matplotlib.axes import Axes
-from matplotlib.ticker import FixedLocator, LogLocator
+from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
-from mpbench.formats.costs import MeanBits
-from mpbench.report.drawing import Plot, add_legend, axis_label, plain_numbers, plot, short_label
-from mpbench.report.summary import ENERGY, Line, Summary
+from mpbench.report.cheapest import bits_of, is_baseline, operand_bits
+from mpbench.report.drawing import Plot, axis_label, short_label
+from mpbench.report.ranked_plots import LEGEND, ROW_INCHES, RankedPoint, draw_ranked
+from mpbench.report.summary import ENERGY, MULTIPLIER_ERROR, MULTIPLIER_POWER, Line, Summary
+from mpbench.report.terminal import cost_text
 
-_SIZE = 7.5, 3.8
-_MOST_NAMED_POINTS = 16
 _TELLING_BITS = 1  # a smaller difference, as from scales, is worth no plot of its own
-_BIT_TICKS = (1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 32, 40, 48, 64, 96, 128, 256, 512)
-
-Costs = list[tuple[Line, float]]
+_PANEL_INCHES = 3.1  # wide, without its labels
+_LETTER_INCHES = 0.075
+_TITLE_AND_AXIS_INCHES = 1.1
 
 
 @dataclass(frozen=True)
-class _CostAxis:
-    label: str
-    has_bits: bool = True
+class _Costs:
+    """One kind of cost, and each line's."""
+
+    name: str  # for the plot's files
+    what: str
+    heading: str
+    of_lines: list[tuple[Line, float]]
+    remark: str = ""
 
 
-_OPERAND_AXIS = _CostAxis("bits of an operand, with its scales: the mean over the MACs")
-_WEIGHT_AXIS = _CostAxis("bits of a weight, with its scales: the mean over the MACs")
-_MAC_AXIS = _CostAxis("bits of an operand and of the sum: the mean over the MACs")
-_ENERGY_AXIS = _CostAxis(
-    "microjoules a sample: an estimate of the arithmetic alone", has_bits=False
-)
+def plots_against_cost(summary: Summary, lines: list[Line], note: str) -> Iterator[Plot]:
+    """Draws these lines' headlines against each cost. `note` ends each caption."""
+    lines = [line for line in lines if line.figures[summary.headline.name] is not None]
+
+    for costs in (*_bits(lines), *_energies(lines), *_multipliers(lines)):
+        caption = (
+            f"The {summary.headline.heading} against {costs.what}, from the cheapest format, with "
+            f"any 95% intervals. {LEGEND} A dashed line is fp32.{costs.remark}{note}"
+        )
+        yield Plot(costs.name, caption, partial(_draw, summary, costs))
 
 
-def plots_against_cost(summary: Summary, models: list[str], note: str) -> Iterator[Plot]:
-    """Draws these models' headlines against each cost. `note` ends each caption."""
-    title = summary.headline.heading.capitalize()
-    lines = [
-        line
-        for line in summary.lines
-        if line.model in models and line.figures[summary.headline.name] is not None
-    ]
-
-    def against(what: str, axis: _CostAxis, costs: Costs, remark: str) -> Plot:
-        caption = f"{title} against {what}, with any 95% intervals. Lines join the best."
-        return plot(caption + remark + note, _SIZE, partial(_draw, summary, models, axis, costs))
-
-    widths = [(line, bits) for line in lines if (bits := _bits_of(line))]
-    remark = ""
+def _bits(lines: list[Line]) -> Iterator[_Costs]:
+    widths = [(line, bits) for line in lines if (bits := bits_of(line))]
+    remark = " Bits include the scales, and are means over the multiply-accumulates (MACs)."
     if any(line.first.bits is None for line in lines):
-        remark = (
+        remark += (
             " Records with no count of their MACs stand at their spec's widths, and are left out "
             "if they have rules or another spec to evaluate in."
         )
     if widths:
-        costs = [(line, (bits.mac_weight_bits + bits.mac_input_bits) / 2) for line, bits in widths]
-        yield against("the operands' bits", _OPERAND_AXIS, costs, remark)
+        costs = [(line, operand_bits(bits)) for line, bits in widths]
+        yield _Costs("operand-bits", "the operands' bits", "bits", costs, remark)
     if any(abs(bits.mac_weight_bits - bits.mac_input_bits) > _TELLING_BITS for _, bits in widths):
         costs = [(line, bits.mac_weight_bits) for line, bits in widths]
-        yield against("the weights' bits", _WEIGHT_AXIS, costs, remark)
+        yield _Costs("weight-bits", "the weights' bits", "bits", costs, remark)
     if len({bits.mac_sum_bits for _, bits in widths}) > 1:
         costs = [(line, bits.bits_per_mac) for line, bits in widths]
-        yield against("the bits a MAC", _MAC_AXIS, costs, remark)
+        what = "the bits a MAC, which are an operand's and the sum's"
+        yield _Costs("mac-bits", what, "bits", costs, remark)
 
+
+def _energies(lines: list[Line]) -> Iterator[_Costs]:
     for source in dict.fromkeys(line.first.energy_source for line in lines):
         of_table = [line for line in lines if line.first.energy_source == source]
         costs = [(line, energy) for line in of_table if (energy := line.figures[ENERGY.name])]
@@ -74,58 +75,42 @@ def plots_against_cost(summary: Summary, models: list[str], note: str) -> Iterat
         if len(costs) < len(of_table):
             remark += f" {len(of_table) - len(costs)} of {len(of_table)} results have no price."
         if len({line.format for line, _ in costs}) > 1:
-            yield against("energy", _ENERGY_AXIS, costs, remark)
+            yield _Costs("energy", "energy, in microjoules a sample", "uJ", costs, remark)
 
 
-def _bits_of(line: Line) -> MeanBits | None:
-    """Gives a line's widths. An older record has its spec's, if all its layers are in that."""
-    arithmetic = line.first.cell.arithmetic  # of its first seed, as of all
-    if line.first.bits or arithmetic.rules or arithmetic.eval_spec:
-        return line.first.bits
-    operand_bits, sum_bits = arithmetic.operand_bits, arithmetic.sum_bits
-    return MeanBits(0, operand_bits, operand_bits, sum_bits, operand_bits + sum_bits)
+def _multipliers(lines: list[Line]) -> Iterator[_Costs]:
+    for figure in (MULTIPLIER_POWER, MULTIPLIER_ERROR):
+        costs = [(line, cost) for line in lines if (cost := line.figures[figure.name]) is not None]
+        if costs:
+            what = f"the multiplier's {figure.heading}"
+            yield _Costs(figure.name.replace("_", "-"), what, figure.heading, costs)
 
 
-def _draw(summary: Summary, models: list[str], axis: _CostAxis, costs: Costs, axes: Axes) -> None:
+def _draw(summary: Summary, costs: _Costs) -> Figure:
+    """Draws a panel for each model."""
     headline = summary.headline
-    sign = -1 if headline.higher_is_better else 1
-    for number, model in enumerate(models):
-        points = [
-            (cost, line.figures[headline.name] or 0, line.figures[summary.margin.name] or 0)
-            for line, cost in costs
-            if line.model == model
-        ]
-        if not points:
-            continue
-        colour = f"C{number}"
-        places, values, margins = zip(*points, strict=True)
-        axes.errorbar(places, values, margins, fmt="o", ms=3, lw=0.5, color=colour)
-        front: list[tuple[float, float]] = []  # each is better than all that cost less
-        for cost, value, _ in sorted(points, key=lambda point: (point[0], sign * point[1])):
-            if not front or sign * value < sign * front[-1][1]:
-                front.append((cost, value))
-        axes.plot(*zip(*front, strict=True), color=colour, label=short_label(model))
-    axes.set(xscale="log", xlabel=axis.label, ylabel=axis_label(headline))
-    ticks = FixedLocator(_BIT_TICKS) if axis.has_bits else LogLocator(subs=(1, 2, 5))
-    axes.xaxis.set_major_locator(ticks)
-    axes.minorticks_off()
-    plain_numbers(axes.xaxis)
-    if len(costs) <= _MOST_NAMED_POINTS:
-        _name_points(costs, axes)
-    add_legend(axes)
+    panels: dict[str, list[RankedPoint]] = {}
+    for line, cost in costs.of_lines:
+        value, margin = line.figures[headline.name], line.figures[summary.margin.name]
+        text = f"{cost:.2f}" if costs.heading == "bits" else cost_text(cost)
+        shown_cost = float(text.replace(",", ""))  # so that costs that look equal rank as equal
+        point = RankedPoint(short_label(line.format), shown_cost, text, value or 0, margin or 0)
+        panels.setdefault(line.model, []).append(point)
+    baselines = {line.model: line for line in summary.lines if is_baseline(line)}
 
-
-def _name_points(costs: Costs, axes: Axes) -> None:
-    """Names the formats above the plot. Those that would overprint share a label."""
-    places = sorted((cost, line.format) for line, cost in costs)
-    least_ratio = (places[-1][0] / places[0][0]) ** 0.025
-    names: dict[float, dict[str, None]] = {}
-    place = 0.0
-    for cost, name in places:
-        if cost > place * least_ratio:
-            place = cost
-        names.setdefault(place, {})[name] = None
-    labels = [short_label(", ".join(alike)) for alike in names.values()]
-    top = axes.secondary_xaxis("top")
-    top.set_xticks(list(names), labels, rotation=60, ha="left", rotation_mode="anchor", fontsize=7)
-    top.minorticks_off()
+    columns = min(len(panels), 2 if len(panels) <= 6 else 3)
+    rows = ceil(len(panels) / columns)
+    longest = max(len(point.label) for points in panels.values() for point in points)
+    width = _PANEL_INCHES + _LETTER_INCHES * longest
+    height = _TITLE_AND_AXIS_INCHES + ROW_INCHES * max(map(len, panels.values()))
+    figure = Figure(
+        (columns * width, rows * height), layout=ConstrainedLayoutEngine(w_pad=0.15, h_pad=0.08)
+    )
+    for number, (model, points) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(rows, columns, number)
+        draw_ranked(axes, points, costs.heading, headline.higher_is_better)
+        if model in baselines and (fp32 := baselines[model].figures[headline.name]) is not None:
+            axes.axvline(fp32, ls="--", color="0.5", lw=0.7, zorder=1)
+        axes.set_title(short_label(model), fontsize=9, fontweight="bold", loc="right")
+        axes.set_xlabel(axis_label(headline))
+    return figure

@@ -1,19 +1,17 @@
-"""Results as CSV, JSON, Markdown and LaTeX. Users' text is escaped, so it is never markup."""
+"""Results as CSV, JSON and Markdown. Users' text is escaped, so it is never markup."""
 
 import csv
 import io
 import json
 import re
-import unicodedata
-from dataclasses import dataclass
 from functools import lru_cache
 
 from mpbench.analysis.findings import Finding
 from mpbench.files import Json
-from mpbench.report.captions import captions
+from mpbench.report.cheapest import CHEAPEST_TITLE
+from mpbench.report.contents import Report
 from mpbench.report.findings import Flags, blocks_of, heading_of, mismatch
 from mpbench.report.sections import Section, columns_of
-from mpbench.report.summary import Summary
 from mpbench.report.terminal import Grid, printable
 
 REPORT_VERSION = 1
@@ -21,49 +19,6 @@ REPORT_VERSION = 1
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")  # a spreadsheet would run such text
 # An underscore inside a word is not markup, and model names are full of them.
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
-_LATEX = {
-    **{mark: f"\\{mark}" for mark in "#$%&_{}"},
-    **{mark: f"{{{mark}}}" for mark in "[]*-`'"},  # which a row's end, or a ligature, would take
-    "\\": r"\textbackslash{}",
-    "^": r"\textasciicircum{}",
-    "~": r"$\sim$",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    '"': r'\texttt{"}',
-    "±": r"$\pm$",
-}
-_LATEX_ACCENTS = {
-    "\N{COMBINING GRAVE ACCENT}": "`",
-    "\N{COMBINING ACUTE ACCENT}": "'",
-    "\N{COMBINING CIRCUMFLEX ACCENT}": "^",
-    "\N{COMBINING TILDE}": "~",
-    "\N{COMBINING DIAERESIS}": '"',
-    "\N{COMBINING CEDILLA}": "c",
-}
-
-
-@dataclass(frozen=True)
-class Table:
-    """A section's comparison, as every kind of file shows it."""
-
-    title: str  # empty if it is the only one
-    grid: Grid
-    captions: list[str]
-
-
-def comparison_tables(sections: list[Section], pivot: str | None) -> list[Table]:
-    """Lays out each section's comparison.
-
-    `pivot` names one figure, to be shown alone with a row for each format and a column for each
-    model.
-    """
-    tables = []
-    for section in sections:
-        summary = Summary(section.task, section.rows)
-        title = ", ".join(section.runs) if len(sections) > 1 else ""
-        tables.append(Table(title, summary.table(pivot), captions(section, summary)))
-    return tables
 
 
 def cells_table(section: Section) -> Grid:
@@ -104,19 +59,22 @@ def as_json(sections: list[Section]) -> str:
     return json.dumps({"version": REPORT_VERSION, "sections": documents}) + "\n"
 
 
-def as_markdown(sections: list[Section], pivot: str | None = None) -> str:
-    """Returns Markdown with each section's comparison, and then a table of all its cells."""
+def as_markdown(report: Report) -> str:
+    """Returns Markdown with each section's chapter and a table of its cells, then the findings."""
     lines = ["# Results", ""]
-    for section, table in zip(sections, comparison_tables(sections, pivot), strict=True):
-        if table.title:
-            lines += [f"## {_markdown(table.title)}", ""]
-        lines += [*_markdown_table(table.grid), "", *map(_markdown, table.captions), ""]
-        lines += ["### Cells", "", *_markdown_table(cells_table(section)), ""]
-    return "\n".join(lines)
+    for chapter in report.chapters:
+        lines += [f"## {_markdown(chapter.title)}", "", _markdown(chapter.opening), ""]
+        lines += [f"### {CHEAPEST_TITLE}", "", *_markdown_table(chapter.cheapest), ""]
+        lines += [_markdown(chapter.cheapest_caption), ""]
+        lines += ["### Every format", "", *_markdown_table(chapter.results), ""]
+        lines += [*map(_markdown, chapter.captions), ""]
+        lines += ["### Methods", "", _markdown(chapter.methods), ""]
+        lines += ["### Cells", "", *_markdown_table(cells_table(chapter.section)), ""]
+    return "\n".join(lines) + _findings_as_markdown(report.findings, report.sections)
 
 
-def findings_as_markdown(findings: list[Finding], sections: list[Section]) -> str:
-    """Returns Markdown with each finding's tables and sentences, to follow `as_markdown`'s."""
+def _findings_as_markdown(findings: list[Finding], sections: list[Section]) -> str:
+    """Returns Markdown with each finding's tables and sentences."""
     rows = [row for section in sections for row in section.rows]
     lines = []
     for finding in findings:
@@ -129,37 +87,6 @@ def findings_as_markdown(findings: list[Finding], sections: list[Section]) -> st
             else:
                 lines += ["", _markdown(block.text if isinstance(block, Flags) else block)]
     return "".join(f"{line}\n" for line in lines)
-
-
-def as_latex(sections: list[Section], pivot: str | None = None) -> str:
-    """Returns the comparisons as a whole document, which needs only LaTeX's own packages."""
-    lines = [
-        r"\documentclass{article}",
-        r"\usepackage[landscape,margin=1cm]{geometry}",
-        r"\usepackage{longtable}",
-        r"\begin{document}",
-        r"\small",
-    ]
-    for table in comparison_tables(sections, pivot):
-        if table.title:
-            lines.append(rf"\section*{{{_latex(table.title)}}}")
-        lines += _latex_table(table.grid)
-        lines += [_latex(caption) for caption in table.captions]
-        lines.append("")
-    lines.append(r"\end{document}")
-    return "\n".join(lines) + "\n"
-
-
-def _latex_table(grid: Grid) -> list[str]:
-    alignments = "l" * grid.labels + "r" * (len(grid.headings) - grid.labels)
-    lines = [rf"\begin{{longtable}}{{{alignments}}}", _latex_row(grid.headings), r"\hline\endhead"]
-    lines += [_latex_row(row) for row in grid.rows]
-    lines.append(r"\end{longtable}")
-    return lines
-
-
-def _latex_row(cells: list[str]) -> str:
-    return " & ".join(map(_latex, cells)) + r" \\"
 
 
 def _markdown_table(grid: Grid) -> list[str]:
@@ -178,24 +105,6 @@ def _markdown(text: str) -> str:
     if text.replace(".", "").isalnum():  # as figures are
         return text
     return _MARKDOWN_SYNTAX.sub(r"\\\g<0>", printable(" ".join(text.split())))
-
-
-def _latex(text: str) -> str:
-    """Escapes text for LaTeX."""
-    return "".join(map(_latex_letter, unicodedata.normalize("NFC", printable(text))))
-
-
-def _latex_letter(letter: str) -> str:
-    """Spells one character. One that LaTeX's usual fonts lack becomes its code point."""
-    if letter in _LATEX:
-        return _LATEX[letter]
-    if letter.isascii():
-        return letter
-    decomposed = unicodedata.normalize("NFD", letter)
-    base, accent = decomposed[0], decomposed[1:]
-    if base.isascii() and base.isalpha() and accent in _LATEX_ACCENTS:
-        return f"\\{_LATEX_ACCENTS[accent]}{{{base}}}"
-    return f"U+{ord(letter):04X}"
 
 
 def _text(value: Json) -> str:

@@ -9,14 +9,16 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from mpbench.analysis.causes import Cause
-from mpbench.analysis.findings import AccumulatorFinding, Finding, LayerStudy, Point, SearchFinding
+from mpbench.analysis.findings import AccumulatorFinding, Finding, LayerStudy, SearchFinding
 from mpbench.report.accumulators import layer_labels
 from mpbench.report.drawing import Plot, ShownFigure, add_legend, plot, shared_style, short_label
-from mpbench.report.findings import layer_name, point_name
-from mpbench.report.terminal import printable
+from mpbench.report.findings import layer_name, point_name, point_verdict
+from mpbench.report.ranked_plots import LEGEND, ROW_INCHES, RankedPoint, draw_ranked
+from mpbench.report.terminal import cost_text, printable
 
 _MOST_LAYERS = 20
 _LONGEST_LINE = 80
+_LONGEST_MIXTURE = 60
 _FIGURE_INCHES = 8
 _TITLE_AND_AXIS_INCHES = 0.6
 _CAUSE_COLOURS = {
@@ -32,9 +34,9 @@ _CAUSE_COLOURS = {
 }
 
 
-def plot_of_finding(finding: Finding) -> Plot:
-    """Draws a finding for a report."""
-    return plot(*_drawing_of(finding))
+def plot_of_finding(finding: Finding, name: str) -> Plot:
+    """Draws a finding for a report, whose files of it will have this name."""
+    return plot(name, *_drawing_of(finding))
 
 
 def figure_of_findings(findings: Sequence[Finding]) -> Figure:
@@ -54,8 +56,12 @@ def figure_of_findings(findings: Sequence[Finding]) -> Figure:
 def _drawing_of(finding: Finding) -> tuple[str, tuple[float, float], Callable[[Axes], None]]:
     """Gives a caption, a size, and what draws a search's front, the sums' widths or the harms."""
     if isinstance(finding, SearchFinding):
-        caption = "Cost against accuracy on the searched half."
-        return caption, (7, 3.8), partial(_draw_front, finding)
+        caption = f"Accuracy on the searched half, from the cheapest choice. {LEGEND}"
+        return (
+            caption,
+            (4.5, 0.8 + 1.3 * ROW_INCHES * len(finding.points)),
+            partial(_draw_front, finding),
+        )
     if isinstance(finding, AccumulatorFinding):
         caption = "The width of each layer's sum: seen on the samples, safe, and in the spec."
         return caption, (7, 1 + 0.18 * len(finding.layers)), partial(_draw_widths, finding)
@@ -96,25 +102,15 @@ def _draw_front(finding: SearchFinding, axes: Axes) -> None:
     def headline(drop: float) -> float:
         return baseline - terms.sign * drop
 
-    def coordinates(points: list[Point]) -> tuple[list[float], list[float]]:
-        return [point.cost for point in points], [headline(point.drop) for point in points]
-
-    front = [point for point in finding.points if finding.is_on_front(point)]
-    mixtures = [point for point in finding.points if not point.uniform]
-    uniform = [point for point in finding.points if point.uniform]
-    best = [point for point in finding.points if point.best]
-    axes.plot(*coordinates(front), "-", label="front", color="0.6")
-    axes.plot(*coordinates(mixtures), "o", label="mixtures", ms=4)
-    axes.plot(*coordinates(uniform), "s", label="uniform")
-    axes.plot(*coordinates(best), "*", label="best", ms=14, color="C2")
-    for point in uniform:
-        position = (point.cost, headline(point.drop))
-        axes.annotate(
-            short_label(point_name(point)), position, (4, -11), textcoords="offset points"
-        )
-    axes.axhline(headline(finding.max_drop), ls=":", color="k", lw=0.8, label="limit")
-    cost_label = fill(printable(f"cost: {finding.cost}"), _LONGEST_LINE)
+    points = []
+    for point in finding.points:
+        label = short_label(point_name(point), _LONGEST_MIXTURE)
+        cost = f"{cost_text(point.cost)}, {point_verdict(point, finding.max_drop)}"
+        points.append(RankedPoint(label, point.cost, cost, headline(point.drop)))
+    draw_ranked(axes, points, "cost", higher_is_better=terms.sign > 0)
+    axes.axvline(headline(finding.max_drop), ls=":", color="k", lw=0.8)
     unit = f" ({terms.unit})" if terms.unit else ""
-    axes.set(xlabel=cost_label, ylabel=printable(terms.headline + unit))
-    axes.margins(0.1)
-    add_legend(axes)
+    cost_label = fill(printable(f"cost: {finding.cost}"), _LONGEST_LINE)
+    axes.set_xlabel(
+        f"{printable(terms.headline + unit)}; the dotted line is the limit\n{cost_label}"
+    )

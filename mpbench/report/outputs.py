@@ -7,6 +7,7 @@ that repeats the suite, and the description of the machine.
 from pathlib import Path
 
 from mpbench.files import check_replaceable, write_text
+from mpbench.report.contents import Report
 from mpbench.report.files import as_csv, as_markdown
 from mpbench.report.sections import Section
 from mpbench.suite.store import Store
@@ -16,8 +17,13 @@ _TABLE_SIGNATURES = {
     ".csv": rb"model,format,mode,dataset,seed,operands,product,sum,",
     ".json": rb'\{"version": \d+, "sections": ',
     ".md": rb"# Results\n(\Z|.*\n### Cells\n\n\| model \| format \| mode \|)",
-    ".tex": rb"\\documentclass\{article\}\n\\usepackage\[landscape,margin=1cm\]\{geometry\}\n",
+    # The second form is that of 0.1.0.
+    ".tex": rb"% Written by mpbench report\."
+    rb"|\\documentclass\{article\}\n\\usepackage\[landscape,margin=1cm\]\{geometry\}\n",
     ".html": rb"<!DOCTYPE html>\n[^\n]*<title>mpbench report</title>",
+    ".svg": rb"<!-- mpbench report -->\n<svg",
+    ".pdf": rb"%PDF.*/Creator \(mpbench report\)\s*/Producer \(Matplotlib",
+    ".png": rb"\x89PNG.{29}.{4}tEXtSoftware\x00mpbench report",
 }
 _TABLES = ("results.csv", "results.md")
 _SUITE_FILE = "last-run.yaml"
@@ -25,8 +31,9 @@ _MACHINE_FILE = "machine.json"
 
 
 def check_table_path(path: Path) -> None:
-    """Raises InputError if writing a table or report there would replace another kind of file."""
-    check_replaceable(path, _TABLE_SIGNATURES[path.suffix], "a table that mpbench wrote")
+    """Raises InputError if writing a table or figure there would replace another kind of file."""
+    kind = "figure" if path.suffix in (".svg", ".pdf", ".png") else "table"
+    check_replaceable(path, _TABLE_SIGNATURES[path.suffix], f"a {kind} that mpbench wrote")
 
 
 def check_run_folder(folder: Path) -> None:
@@ -64,7 +71,7 @@ def has_another_table(store: Store, suite_id: str) -> bool:
 def write_results(sections: list[Section], store: Store, suite_id: str) -> None:
     """Writes a suite's tables, and the files that describe them."""
     check_run_folder(store.folder)
-    tables = as_csv(sections), as_markdown(sections)
+    tables = as_csv(sections), as_markdown(Report(sections, []))
     # The old tables go first, so that a kill cannot leave them beside another suite's file.
     for name in _TABLES:
         (store.folder / name).unlink(missing_ok=True)

@@ -2,29 +2,34 @@
 
 from collections.abc import Iterator
 from html import escape
+from typing import TYPE_CHECKING
 
-from mpbench.analysis.findings import Finding
-from mpbench.report.drawing import Plot
-from mpbench.report.files import cells_table, comparison_tables
-from mpbench.report.finding_plots import plot_of_finding
+from mpbench.report.cheapest import CHEAPEST_TITLE
+from mpbench.report.contents import Chapter, Report
+from mpbench.report.files import cells_table
 from mpbench.report.findings import Flags, blocks_of, heading_of, mismatch
-from mpbench.report.result_plots import plots_of_results
-from mpbench.report.sections import Section
 from mpbench.report.summary import Summary
 from mpbench.report.terminal import Grid, printable
+from mpbench.report.tooltips import tooltip
+
+if TYPE_CHECKING:
+    from mpbench.report.drawing import Plot
 
 _STYLE = """
-body { font: 15px/1.45 system-ui, sans-serif; margin: 2em auto; max-width: 72em; padding: 0 1em;
+body { font: 15px/1.45 system-ui, sans-serif; margin: 2em auto; max-width: 84em; padding: 0 1em;
        color: #1c1c1c; background: white }
 .scroll { overflow: auto; max-height: 40em; margin: 1em 0 }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+table { border-collapse: collapse; font-size: .93em; font-variant-numeric: tabular-nums }
 th, td { padding: .2em .7em; text-align: left; border-bottom: 1px solid #e4e4e4 }
 th { position: sticky; top: 0; background: #f3f3f3; white-space: nowrap }
+th[title] button { text-decoration: underline dotted #888; text-underline-offset: .25em }
 th button { all: unset; cursor: pointer } th button:focus-visible { outline: 2px solid #26c }
 th[aria-sort=ascending]::after { content: " ▲" } th[aria-sort=descending]::after { content: " ▼" }
 td.number { font-family: ui-monospace, monospace }
 .number { text-align: right; white-space: nowrap } details td { white-space: nowrap }
-figure { display: inline-block; margin: 1em 1.5em 1em 0; max-width: 100%; vertical-align: top }
+figure { margin: 2em 0 } p, figcaption { max-width: 56em } h2 { margin-top: 1.6em }
+.note { color: #555; font-size: .9em } summary { cursor: pointer } @media print {
+  .scroll { max-height: none } figure { break-inside: avoid } }
 svg { max-width: 100%; height: auto } figcaption { color: #555; font-size: .9em }
 .warning { background: #fff3cd; border-left: 4px solid #b80; padding: .6em; font-weight: bold }
 pre { background: #f3f3f3; padding: .6em; white-space: pre-wrap }
@@ -44,9 +49,20 @@ for (const heading of document.querySelectorAll("th")) heading.onclick = () => {
 _MOST_DETAILED_ROWS = 2000
 
 
-def as_html(sections: list[Section], pivot: str | None, findings: list[Finding]) -> str:
-    """Returns the page: each section's tables and plots, and then each finding."""
-    body = "\n".join([*_results(sections, pivot), *_findings(findings, sections)])
+def as_html(report: Report) -> str:
+    """Returns the page: an opening for each section, then their details, and then each finding."""
+    parts = []
+    if len(report.chapters) > 1:
+        parts.append(
+            _element("p", "These runs used different data or samples, so they are not compared.")
+        )
+    for chapter in report.chapters:
+        parts += _opening(chapter)
+    for chapter in report.chapters:
+        if len(report.chapters) > 1:
+            parts.append(_element("h2", f"In detail: {chapter.title}"))
+        parts += _details(chapter)
+    body = "\n".join([*parts, *_findings(report)])
     return (
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8"><title>mpbench report</title>'
         f'<meta name="viewport" content="width=device-width"><style>{_STYLE}</style></head>\n'
@@ -55,26 +71,34 @@ def as_html(sections: list[Section], pivot: str | None, findings: list[Finding])
     )
 
 
-def _results(sections: list[Section], pivot: str | None) -> Iterator[str]:
-    if len(sections) > 1:
-        yield _element("p", "These runs used different data or samples, so they are not compared.")
-    for section, table in zip(sections, comparison_tables(sections, pivot), strict=True):
-        yield _element("h2", table.title or "Results")
-        yield _table(table.grid)
-        yield _element("p", " ".join(table.captions))
-        for plot in plots_of_results(section.rows, Summary(section.task, section.rows)):
-            yield _figure(plot)
-        if len(section.rows) <= _MOST_DETAILED_ROWS:
-            yield f"<details><summary>Every cell</summary>{_table(cells_table(section))}</details>"
+def _opening(chapter: Chapter) -> Iterator[str]:
+    yield _element("h2", chapter.title)
+    yield _element("p", chapter.opening)
+    yield _element("h3", CHEAPEST_TITLE)
+    yield _table(chapter.cheapest, chapter.summary)
+    yield _element("p", chapter.cheapest_caption, attributes=' class="note"')
 
 
-def _findings(findings: list[Finding], sections: list[Section]) -> Iterator[str]:
-    rows = [row for section in sections for row in section.rows]
-    for finding in findings:
+def _details(chapter: Chapter) -> Iterator[str]:
+    yield from map(_figure, chapter.plots[:1])  # the heat map
+    yield _element("h3", "Every format")
+    yield _table(chapter.results, chapter.summary)
+    yield _element("p", " ".join(chapter.captions), attributes=' class="note"')
+    yield from map(_figure, chapter.plots[1:])
+    yield _element("h3", "Methods")
+    yield _element("p", chapter.methods)
+    if len(chapter.section.rows) <= _MOST_DETAILED_ROWS:
+        cells = _table(cells_table(chapter.section), chapter.summary)
+        yield f"<details><summary>Every cell</summary>{cells}</details>"
+
+
+def _findings(report: Report) -> Iterator[str]:
+    rows = [row for section in report.sections for row in section.rows]
+    for finding, plot in zip(report.findings, report.finding_plots, strict=True):
         yield _element("h2", heading_of(finding))
         if warning := mismatch(finding, rows):
             yield _element("p", warning, attributes=' class="warning"')
-        yield _figure(plot_of_finding(finding))
+        yield _figure(plot)
         for block in blocks_of(finding):
             if isinstance(block, Grid):
                 yield _table(block)
@@ -88,16 +112,20 @@ def _element(tag: str, text: str, attributes: str = "") -> str:
     return f"<{tag}{attributes}>{escape(printable(text))}</{tag}>"
 
 
-def _figure(plot: Plot) -> str:
+def _figure(plot: "Plot") -> str:
     return f"<figure>{plot.svg}{_element('figcaption', plot.caption)}</figure>"
 
 
-def _table(grid: Grid) -> str:
+def _table(grid: Grid, summary: Summary | None = None) -> str:
     def attributes(column: int) -> str:
         return "" if column < grid.labels else ' class="number"'
 
+    def title(heading: str) -> str:
+        text = tooltip(heading, summary)
+        return f' title="{escape(printable(text))}"' if text else ""
+
     head = "".join(
-        f"<th{attributes(column)}>{_element('button', heading)}</th>"
+        f"<th{attributes(column)}{title(heading)}>{_element('button', heading)}</th>"
         for column, heading in enumerate(grid.headings)
     )
     rows = []

@@ -8,7 +8,7 @@ from mpbench.files import Json
 from mpbench.formats.costs import MeanBits
 from mpbench.suite.columns import CLOSING_COLUMNS, OPENING_COLUMNS, THROUGHPUT_COLUMNS, CellColumns
 from mpbench.suite.energy import EnergyTable, NoPriceError
-from mpbench.suite.records import Cell, Measurements, Record, Status, short_id
+from mpbench.suite.records import Cell, Identity, Measurements, Record, Status, short_id
 from mpbench.tasks.base import Figures, Task
 from mpbench.tasks.registry import DEFAULT_TASK, find_task
 
@@ -55,6 +55,7 @@ class Row:
     """A cell's result, compared with its baseline: the same model and seed in float32."""
 
     cell: CellColumns
+    identity: Identity
     status: Status
     error: str
     measurements: Measurements
@@ -132,6 +133,7 @@ def row_of(cell: Cell, record: Record, baseline: Record | None, task: Task) -> R
     energy_uj, no_price = _energy(record, cell.energy_table)
     return Row(
         cell=cell.columns,
+        identity=record.identity,
         status=record.status,
         error=record.error,
         measurements=record.measurements,

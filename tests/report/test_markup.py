@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
@@ -16,11 +17,12 @@ MARKUP = "=<img src=x onerror=document.title=1>$a_b$\\end{x}|[red]*&%é雪"
 
 # Sorts by top-1 both ways, and leaves what it saw where --dump-dom will show it.
 DRIVER = """<script>
-const heading = [...document.querySelectorAll("th")].find(th => th.textContent == "top-1");
+const heading = [...document.querySelectorAll("th")].filter(th => th.textContent == "top-1")[1];
 const column = () => [...heading.closest("table").tBodies[0].rows].map(r => +r.cells[heading.cellIndex].textContent);
 const sorted = [0, 1].map(() => (heading.firstChild.click(), column()));
 const seen = {sorted, title: document.title, images: document.images.length, text: document.body.textContent,
   plots: [...document.querySelectorAll("svg")].map(svg => svg.getBoundingClientRect().height),
+  unexplained: [...document.querySelectorAll("th:not([title])")].map(th => th.textContent),
   requests: performance.getEntriesByType("resource").length};
 document.documentElement.textContent = JSON.stringify(seen);
 </script>"""  # noqa: E501
@@ -28,7 +30,7 @@ document.documentElement.textContent = JSON.stringify(seen);
 
 @pytest.fixture
 def marked_up(cli, small_data):
-    """A report of training, explain and search, where the data and a model have awkward names."""
+    """Writes a report of training, explain and search, with awkward names of data and a model."""
     shutil.copytree(small_data, MARKUP)
     training = ["--mode=train", "--grid=e4m2,fp16", "--seed=0,1", "--batch-size=16"]
     cli("run", "--models=mlp", "--data", MARKUP, "--out=out", *training)
@@ -37,11 +39,11 @@ def marked_up(cli, small_data):
     start_of_string = json.dumps(MARKUP).removesuffix('"')
     for path in Path("out").glob("[cf]*s/*.json"):  # the lists of cells, and the findings
         path.write_text(re.sub('"mlp|"fc1', lambda _: start_of_string, path.read_text()))
-    return cli("report", "out")
+    return lambda kinds: cli("report", "out", f"--write={kinds}")
 
 
 def test_a_name_full_of_markup_stays_text(marked_up):
-    assert MARKUP in marked_up.out
+    assert MARKUP in marked_up("csv,json,md,html,svg").out
     with Path("out/report.csv").open(newline="", encoding="utf-8") as file:
         assert {row["model"] for row in csv.DictReader(file)} == {f"'{MARKUP}"}
     (section,) = json.loads(Path("out/report.json").read_text())["sections"]
@@ -49,19 +51,37 @@ def test_a_name_full_of_markup_stays_text(marked_up):
     escaped = r"=\<img src=x onerror=document.title=1\>\$a_b\$\\end{x}\|\[red\]\*\&%é雪"
     assert escaped in Path("out/report.md").read_text()
     assert "<img" not in Path("out/report.html").read_text()
+    (heat_map,) = Path("out/figures").glob("*-heat-map.svg")
+    texts = list(ElementTree.parse(heat_map).getroot().itertext())
+    assert any(text.startswith("=<img src=x") and text.endswith("[red]*&%é雪") for text in texts)
 
 
-@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs Debian's texlive-latex-base")
-def test_the_latex_compiles(marked_up):
+def has_booktabs():
+    finder = shutil.which("kpsewhich")
+    return finder and subprocess.run([finder, "booktabs.sty"], capture_output=True).stdout
+
+
+@pytest.mark.skipif(not has_booktabs(), reason="needs Debian's texlive-latex-recommended")
+def test_the_latex_compiles_alone_and_in_a_paper(marked_up):
+    marked_up("tex,pdf")
+    tables = [rf"\input{{tables/{path.stem}}}" for path in Path("out/tables").iterdir()]
+    figures = [
+        rf"\includegraphics{{figures/{p.name}}}\par" for p in Path("out/figures").glob("*.pdf")
+    ]
+    assert len(tables) > 4
+    assert len(figures) == 10
+    preamble = r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}"
+    Path("out/paper.tex").write_text("\n".join([preamble, *tables, *figures, r"\end{document}"]))
     flags = ["-no-shell-escape", "-halt-on-error", "-interaction=batchmode"]
-    command = ["pdflatex", *flags, "report.tex"]
-    done = subprocess.run(command, cwd="out", capture_output=True)
-    assert done.returncode == 0, Path("out/report.log").read_text(errors="replace")[-2000:]
+    for name in ("report", "paper"):
+        done = subprocess.run(["pdflatex", *flags, name], cwd="out", capture_output=True)
+        assert done.returncode == 0, Path(f"out/{name}.log").read_text(errors="replace")[-2000:]
     assert r"\textbackslash{}end\{x\}" in Path("out/report.tex").read_text()
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Debian's chromium")
 def test_the_page_in_a_browser(marked_up, tmp_path):
+    marked_up("html")
     page = tmp_path / "driven.html"
     page.write_text(Path("out/report.html").read_text().replace("</body>", f"{DRIVER}</body>"))
     quiet = "gpu quic background-networking component-update sync"
@@ -82,6 +102,7 @@ def test_the_page_in_a_browser(marked_up, tmp_path):
     assert seen["title"] == "mpbench report"
     assert seen["images"] == 0
     assert seen["requests"] == 0
+    assert not {"top-1", "operand bits", "top1_low", "harm", "drop"} & set(seen["unexplained"])
     assert all(words in seen["text"] for words in (MARKUP, "Explain: ", "Search: ", "by epoch"))
     assert len(seen["plots"]) == 10
     assert min(seen["plots"]) > 50

@@ -1,0 +1,192 @@
+r"""A report's tables and methods as LaTeX to `\input`, and as one document of them all."""
+
+import re
+import unicodedata
+from collections.abc import Iterator
+from itertools import groupby, product
+
+from mpbench.report.cheapest import CHEAPEST_TITLE
+from mpbench.report.contents import Chapter, Report
+from mpbench.report.findings import blocks_of, heading_of, mismatch
+from mpbench.report.summary import NOISE_MARK, NOISY_TIMING_MARK, SHARED_MARK
+from mpbench.report.terminal import Grid, printable
+
+FIRST_LINE = "% Written by mpbench report. Delete this line, and no later report replaces the file."
+
+_MOST_ROWS = 36  # of one float, which cannot break across pages
+_MOST_FIGURES = 12
+_LONGEST_HEADING = 12  # over figures; longer ones are turned upright if there are several
+_MOST_WAITING_FLOATS = 10
+_SHRUNK_TO_FIT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
+_LATEX = {
+    **{mark: f"\\{mark}" for mark in "#$%&_{}"},
+    **{mark: f"{{{mark}}}" for mark in "[]*-`'"},  # which a row's end, or a ligature, would take
+    "\\": r"\textbackslash{}",
+    "^": r"\textasciicircum{}",
+    "~": r"$\sim$",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    '"': r'\texttt{"}',
+    "±": r"$\pm$",
+}
+_LATEX_ACCENTS = {
+    "\N{COMBINING GRAVE ACCENT}": "`",
+    "\N{COMBINING ACUTE ACCENT}": "'",
+    "\N{COMBINING CIRCUMFLEX ACCENT}": "^",
+    "\N{COMBINING TILDE}": "~",
+    "\N{COMBINING DIAERESIS}": '"',
+    "\N{COMBINING CEDILLA}": "c",
+}
+
+
+def fragments(report: Report) -> dict[str, str]:
+    r"""Gives the text of each file to `\input`, by its name."""
+    header = f"{FIRST_LINE}\n% It needs \\usepackage{{booktabs,graphicx}}.\n"
+    return {name: header + text for name, text in _parts(report)}
+
+
+def as_latex(report: Report) -> str:
+    """Returns a whole document that holds every fragment."""
+    lines = [
+        FIRST_LINE,
+        r"\documentclass{article}",
+        r"\usepackage[margin=2cm]{geometry}",
+        r"\usepackage{booktabs,graphicx}",
+        r"\begin{document}",
+        r"\raggedright",
+    ]
+    for chapter in report.chapters:
+        lines += [rf"\section*{{{_latex(chapter.title)}}}", _latex(chapter.opening), ""]
+        lines += [text for _, text in _chapter_parts(chapter, report.pivot)]
+        lines.append(r"\clearpage")
+    lines += [f"{text}\\clearpage" for _, text in _finding_parts(report)]
+    return "\n".join([*lines, r"\end{document}", ""])
+
+
+def _parts(report: Report) -> Iterator[tuple[str, str]]:
+    for chapter in report.chapters:
+        yield from _chapter_parts(chapter, report.pivot)
+    yield from _finding_parts(report)
+
+
+def _chapter_parts(chapter: Chapter, pivot: str | None) -> Iterator[tuple[str, str]]:
+    summary = chapter.summary
+    yield f"{chapter.name}-methods", f"\\paragraph{{Methods.}}\n{_latex(chapter.methods)}\n"
+    caption = f"{CHEAPEST_TITLE}, on {chapter.title}. {chapter.cheapest_caption}"
+    yield _table(f"{chapter.name}-cheapest", chapter.cheapest, caption)
+
+    figures = {figure.name: figure for figure in summary.figures}
+    figure = figures.get(pivot or "", summary.headline)
+    unit = f" ({figure.unit})" if figure.unit else ""
+    pivoted = summary.table(figure.name)
+    pivoted = Grid(["format", *pivoted.headings[1:]], pivoted.rows, pivoted.labels)
+    caption = f"The {figure.heading}{unit} of each model in each format, on {chapter.title}."
+    yield _table(f"{chapter.name}-by-model", pivoted, caption + _marks(pivoted))
+
+    results = _without_ok(summary.table())
+    caption = f"Every result on {chapter.title}"
+    caption += f"; {summary.task.caption}." if summary.task.caption else "."
+    caption += _marks(results) + " Speeds are the simulation's, and any energy is an estimate."
+    yield _table(f"{chapter.name}-results", results, caption, by_model=True)
+
+
+def _finding_parts(report: Report) -> Iterator[tuple[str, str]]:
+    rows = [row for section in report.sections for row in section.rows]
+    for finding, name in zip(report.findings, report.finding_names, strict=True):
+        caption = f"{heading_of(finding)}. {mismatch(finding, rows) or ''}".strip()
+        grids = [block for block in blocks_of(finding) if isinstance(block, Grid) and block.rows]
+        for number, grid in enumerate(grids, 1):
+            yield _table(f"{name}-table-{number}", grid, caption + _marks(grid))
+
+
+def _without_ok(grid: Grid) -> Grid:
+    """Leaves out the column of statuses, which is the last of the labels, if all are ok."""
+    place = grid.labels - 1
+    if any(row[place] != "ok" for row in grid.rows):
+        return grid
+    headings, *rows = (row[:place] + row[place + 1 :] for row in [grid.headings, *grid.rows])
+    return Grid(headings, rows, place)
+
+
+def _marks(grid: Grid) -> str:
+    """Gives a sentence for each mark that the table's figures have."""
+    meanings = {
+        NOISE_MARK: "a gap within noise, by a paired test on the same samples",
+        NOISY_TIMING_MARK: "a timing that is too noisy to use",
+        SHARED_MARK: "throughput that was measured on a shared device",
+    }
+    starts = {mark for row in grid.rows for text in row[grid.labels :] for mark in text[:2]}
+    return "".join(f" {mark} marks {text}." for mark, text in meanings.items() if mark in starts)
+
+
+def _table(name: str, grid: Grid, caption: str, by_model: bool = False) -> tuple[str, str]:
+    """Gives a name and its table, in as many floats as it takes to fit on pages."""
+    lines = []
+    for number, piece in enumerate(_pieces(grid)):
+        if number and number % _MOST_WAITING_FLOATS == 0:
+            lines.append(r"\clearpage")
+        lines += [r"\begin{table}[htbp]", r"\centering\small"]
+        if number:
+            lines.append(rf"\caption{{Table~\ref{{tab:{name}}}, continued.}}")
+        else:
+            lines += [rf"\caption{{{_latex(caption)}}}", rf"\label{{tab:{name}}}"]
+        lines += [r"\smallskip", _SHRUNK_TO_FIT, *_tabular(piece, by_model), "}", r"\end{table}"]
+    return name, "\n".join(lines) + "\n"
+
+
+def _pieces(grid: Grid) -> Iterator[Grid]:
+    """Cuts a table that is too long or too wide. Each piece keeps the columns of labels."""
+    labels = grid.labels
+    lefts = range(labels, max(len(grid.headings), labels + 1), _MOST_FIGURES)
+    for left, top in product(lefts, range(0, len(grid.rows), _MOST_ROWS)):
+        rows = [grid.headings, *grid.rows[top : top + _MOST_ROWS]]
+        headings, *body = (row[:labels] + row[left : left + _MOST_FIGURES] for row in rows)
+        yield Grid(headings, body, labels)
+
+
+def _tabular(grid: Grid, by_model: bool) -> list[str]:
+    """Lays out a table. With `by_model`, the first column becomes headings between the rows."""
+    first = 1 if by_model else 0
+    labels = grid.labels
+    headings = list(map(_latex, grid.headings))
+    if sum(len(heading) > _LONGEST_HEADING for heading in grid.headings[labels:]) > 2:
+        headings[labels:] = [rf"\rotatebox{{90}}{{{heading}}}" for heading in headings[labels:]]
+    alignments = "l" * (labels - first) + "r" * (len(headings) - labels)
+    lines = [rf"\begin{{tabular}}{{{alignments}}}", r"\toprule", _row(headings[first:])]
+    for model, rows in groupby(grid.rows, lambda row: row[0] if by_model else ""):
+        lines.append(r"\midrule")
+        if by_model:
+            lines.append(
+                _row([rf"\multicolumn{{{len(alignments)}}}{{l}}{{\emph{{{_latex(model)}}}}}"])
+            )
+        for row in rows:
+            lines.append(_row([*map(_latex, row[first:labels]), *map(_figure, row[labels:])]))
+    return [*lines, r"\bottomrule", r"\end{tabular}%"]
+
+
+def _row(cells: list[str]) -> str:
+    return " & ".join(cells) + r" \\"
+
+
+def _figure(text: str) -> str:
+    """Escapes a figure, and gives a negative one a minus sign in place of a hyphen."""
+    return re.sub(r"^(\$\\sim\$)?\{-\}(?=\d)", r"\1{$-$}", _latex(text))
+
+
+def _latex(text: str) -> str:
+    """Escapes text for LaTeX."""
+    return "".join(map(_latex_letter, unicodedata.normalize("NFC", printable(text))))
+
+
+def _latex_letter(letter: str) -> str:
+    """Spells one character. One that LaTeX's usual fonts lack becomes its code point."""
+    if letter in _LATEX:
+        return _LATEX[letter]
+    if letter.isascii():
+        return letter
+    decomposed = unicodedata.normalize("NFD", letter)
+    base, accent = decomposed[0], decomposed[1:]
+    if base.isascii() and base.isalpha() and accent in _LATEX_ACCENTS:
+        return f"\\{_LATEX_ACCENTS[accent]}{{{base}}}"
+    return f"U+{ord(letter):04X}"
