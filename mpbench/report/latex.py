@@ -9,7 +9,7 @@ from mpbench.report.cheapest import CHEAPEST_TITLE
 from mpbench.report.contents import Chapter, Report
 from mpbench.report.findings import blocks_of, heading_of, mismatch
 from mpbench.report.summary import NOISE_MARK, NOISY_TIMING_MARK, SHARED_MARK
-from mpbench.report.terminal import Grid, printable
+from mpbench.report.terminal import Grid, Legend, printable
 
 FIRST_LINE = "% Written by mpbench report. Delete this line, and no later report replaces the file."
 
@@ -95,7 +95,8 @@ def _finding_parts(report: Report) -> Iterator[tuple[str, str]]:
     rows = [row for section in report.sections for row in section.rows]
     for finding, name in zip(report.findings, report.finding_names, strict=True):
         caption = f"{heading_of(finding)}. {mismatch(finding, rows) or ''}".strip()
-        grids = [block for block in blocks_of(finding) if isinstance(block, Grid) and block.rows]
+        grids = [block for block in blocks_of(finding) if isinstance(block, Grid)]
+        grids = [grid for grid in grids if grid.rows and not isinstance(grid, Legend)]
         for number, grid in enumerate(grids, 1):
             yield _table(f"{name}-table-{number}", grid, caption + _marks(grid))
 

@@ -9,7 +9,7 @@ from mpbench.report.contents import Chapter, Report
 from mpbench.report.files import cells_table
 from mpbench.report.findings import Flags, blocks_of, heading_of, mismatch
 from mpbench.report.summary import Summary
-from mpbench.report.terminal import Grid, printable
+from mpbench.report.terminal import Grid, Legend, printable
 from mpbench.report.tooltips import tooltip
 
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ figure { margin: 2em 0 } p, figcaption { max-width: 56em } h2 { margin-top: 1.6e
   .scroll { max-height: none } figure { break-inside: avoid } }
 svg { max-width: 100%; height: auto } figcaption { color: #555; font-size: .9em }
 .warning { background: #fff3cd; border-left: 4px solid #b80; padding: .6em; font-weight: bold }
+dl { display: grid; grid-template-columns: max-content auto; gap: .1em 1em } dd { margin: 0 }
 pre { background: #f3f3f3; padding: .6em; white-space: pre-wrap }
 """
 _SCRIPT = """
@@ -100,7 +101,9 @@ def _findings(report: Report) -> Iterator[str]:
             yield _element("p", warning, attributes=' class="warning"')
         yield _figure(plot)
         for block in blocks_of(finding):
-            if isinstance(block, Grid):
+            if isinstance(block, Legend):
+                yield _legend(block)
+            elif isinstance(block, Grid):
                 yield _table(block)
             elif isinstance(block, Flags):
                 yield _element("pre", block.text)
@@ -114,6 +117,11 @@ def _element(tag: str, text: str, attributes: str = "") -> str:
 
 def _figure(plot: "Plot") -> str:
     return f"<figure>{plot.svg}{_element('figcaption', plot.caption)}</figure>"
+
+
+def _legend(legend: Legend) -> str:
+    entries = "".join(_element("dt", term) + _element("dd", text) for term, text in legend.rows)
+    return f'<dl class="note">{entries}</dl>'
 
 
 def _table(grid: Grid, summary: Summary | None = None) -> str:

@@ -9,6 +9,7 @@ _OTHER_COLUMNS = {
     OPERAND_BITS: "The mean of a weight's and an input's bits, with their share of the scales.",
     BY_MAC_BITS: "The format within noise whose operand and sum have the fewest bits together.",
     "layer": "The layer's name in the model.",
+    "remedy, as measured": "A change to the arithmetic, which was run and scored.",
     "mode": "Whether the model was only evaluated in the format, or trained in it too.",
     "dataset": "The data that the model was scored on.",
     "seed": "The seed of everything random in this result.",

@@ -102,7 +102,7 @@ def test_the_page_in_a_browser(marked_up, tmp_path):
     assert seen["title"] == "mpbench report"
     assert seen["images"] == 0
     assert seen["requests"] == 0
-    assert not {"top-1", "operand bits", "top1_low", "harm", "drop"} & set(seen["unexplained"])
+    assert seen["unexplained"] == []
     assert all(words in seen["text"] for words in (MARKUP, "Explain: ", "Search: ", "by epoch"))
     assert len(seen["plots"]) == 10
     assert min(seen["plots"]) > 50
