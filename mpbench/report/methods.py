@@ -37,7 +37,7 @@ def data_name(section: Section) -> str:
 
 
 def section_titles(sections: list[Section]) -> list[str]:
-    """Names each section by its data, and by its folders too where two would have one name."""
+    """Names each section by its data, and then by its folders or samples if two are alike."""
     titles = []
     for section in sections:
         title = data_name(section)
@@ -46,10 +46,16 @@ def section_titles(sections: list[Section]) -> list[str]:
         if section.rows[0].cell.mode == "train":
             title += ", trained in each format"
         titles.append(title)
+    titles = _told_apart(titles, [", ".join(section.runs) for section in sections])
+    return _told_apart(titles, [f"samples {each.rows[0].cell.sample_id}" for each in sections])
+
+
+def _told_apart(titles: list[str], details: list[str]) -> list[str]:
+    """Adds its detail to each title that another section has too."""
     counts = Counter(titles)
     return [
-        title if counts[title] == 1 else f"{title} ({', '.join(section.runs)})"
-        for title, section in zip(titles, sections, strict=True)
+        title if counts[title] == 1 else f"{title} ({detail})"
+        for title, detail in zip(titles, details, strict=True)
     ]
 
 

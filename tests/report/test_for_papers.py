@@ -74,6 +74,15 @@ def test_a_table_that_outgrows_a_page_goes_on_and_loses_nothing():
         assert text.count("79.00") == len(results)
 
 
+def test_sections_on_other_samples_of_one_data_set_are_told_apart():
+    (section,) = report_of(("a", "int8", 8, 32, 0, 1, "ok")).sections
+    rows = [replace(row, cell=replace(row.cell, sample_id="0ther")) for row in section.rows]
+    first, second = Report([section, replace(section, rows=rows)], []).chapters
+    assert first.name != second.name
+    assert first.title.endswith(f"(samples {section.rows[0].cell.sample_id})")
+    assert second.title.endswith("(samples 0ther)")
+
+
 def test_no_two_files_share_a_name():
     texts = ["../A b", "a-b", "a b 2", "雪", "雨"]
     assert file_names(texts) == ["a-b", "a-b--2", "a-b-2", "data", "data--2"]
