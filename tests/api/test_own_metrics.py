@@ -60,7 +60,9 @@ def test_each_metric_has_its_figure_an_interval_and_a_paired_test(model, data, c
     assert r2.total == 0
 
     pandas.testing.assert_frame_equal(mpbench.load_results("mpbench-runs/default"), frame)
-    assert "lower mae is better" in " ".join(cli("report", "mpbench-runs/default").out.split())
+    assert "lower mae is better" in " ".join(
+        cli("report", "mpbench-runs/default", "--write=none").out.split()
+    )
 
 
 def accuracy(outputs, targets):

@@ -272,7 +272,7 @@ def test_a_failed_cell_is_a_row_whose_error_speaks_of_keywords(model, data):
 
 def test_the_saved_suite_and_the_report_need_no_objects_to_be_read(model, data, cli):
     frame = run({"mine": model}, data, limit=20, layer={nn.Linear: "fp32"})
-    assert "mine" in cli("report", "mpbench-runs/default").out
+    assert "mine" in cli("report", "mpbench-runs/default", "--write=none").out
     suite = "mpbench-runs/default/last-run.yaml"
     assert "give them again" in cli("run", suite, status=2).err
     again = mpbench.run(suite, models={"mine": model}, data=data, out="again", progress=False)

@@ -95,7 +95,7 @@ def test_the_suite_runs_from_any_folder_and_the_report_has_the_finding(size, cli
     assert "observed" in cli("run", suite, "--device=cpu").out
 
     texts = [
-        cli("report", out).out,
+        cli("report", out, "--write=md,html").out,
         *((out / f"report.{end}").read_text() for end in ("md", "html")),
     ]
     for text in texts:

@@ -46,7 +46,10 @@ def test_rows_that_differ_get_a_column_in_every_kind_of_table(run, cli, results)
     cli("report", "mpbench-runs/default", "--out=shown")
     for suffix, row in rows.items():
         assert row in Path(f"shown/report.{suffix}").read_text()
-    assert "int8: direct cast" in cli("report", "mpbench-runs/default", "--pivot=top1").out
+    assert (
+        "int8: direct cast"
+        in cli("report", "mpbench-runs/default", "--pivot=top1", "--write=none").out
+    )
 
 
 def test_training_says_which_formats_round_their_gradients(run, results):

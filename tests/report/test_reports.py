@@ -86,7 +86,7 @@ def test_a_damaged_list_of_cells_is_named(run, cli):
     listed.write_text(listed.read_text()[:50])
     assert f"{listed} is damaged" in cli("report", "a", status=2).err
     assert "0 cells computed" in run("a", "--grid=e4m2").err
-    assert "e4m2" in cli("report", "a").out
+    assert "e4m2" in cli("report", "a", "--write=none").out
 
 
 def test_filters_and_a_pivot_that_fits_the_terminal(cli, small_data, results):

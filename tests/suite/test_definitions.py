@@ -168,7 +168,7 @@ def test_a_run_its_shards_and_the_saved_suite_agree(jobs, own, cli, results):
         cli("run", "out/last-run.yaml", "--jobs=1", f"--shard={shard}", "--out=again")
     assert accuracy_figures(results("again")) == accuracy_figures(rows)
     shutil.rmtree("parts")
-    cli("report", "out", "--out=report")
+    cli("report", "out", "--out=report", "--write=html")
     assert "against the multiplier&#x27;s power" in Path("report/report.html").read_text()
 
 

@@ -77,7 +77,7 @@ def test_rows_that_a_later_shard_outdates_are_left_out(change, folders, run, cli
         flags = ["--grid=fp16,bf16", "--checkpoint=w.pt", "--allow-chance", f"--shard={index}/2"]
         run(*flags, "--out", folders[index], data="data")
         existing = [folder for folder in folders if Path(folder).exists()]
-        return " ".join(cli("report", *existing).out.split())
+        return " ".join(cli("report", *existing, "--write=csv").out.split())
 
     run_shard(0)
     assert "outdated" not in run_shard(1)

@@ -57,12 +57,12 @@ def set_measurements(**measurements):
 def test_tables_show_the_paired_figure_and_mark_a_noisy_one(run, cli, results):
     run("--grid=fp16", "--epochs=1", "--allow-chance")
     set_measurements(samples_per_sec=1000.0, slowdown=3.0, slowdown_spread=4.0)
-    assert "?" not in cli("report", OUT).out
+    assert "?" not in cli("report", OUT, "--write=csv").out
     row = results()[1]
     assert (row["samples_per_sec"], row["slowdown"], row["noisy"]) == ("300.0", "3.0", "False")
 
     set_measurements(slowdown_spread=25.0)
-    texts = [cli("report", OUT).out]
+    texts = [cli("report", OUT, "--write=md,html,tex").out]
     texts += [(OUT / f"report.{suffix}").read_text() for suffix in ("md", "html", "tex")]
     for text in texts:
         assert "?300" in text
@@ -71,13 +71,13 @@ def test_tables_show_the_paired_figure_and_mark_a_noisy_one(run, cli, results):
         assert "marks a timing that is too noisy" in text.lower()
 
     set_measurements(batch_size=8)  # as after memory ran out, so the baseline's row is no guide
-    assert "?1,000 " in cli("report", OUT).out
+    assert "?1,000 " in cli("report", OUT, "--write=csv").out
 
 
 def test_an_old_record_keeps_its_ratio_and_is_marked(cli, results):
     shutil.copytree(RELEASED_RUN, "old")
     before = [row["slowdown"] for row in results("old")]
-    assert "Marks a timing" in cli("report", "old").out
+    assert "Marks a timing" in cli("report", "old", "--write=csv").out
     assert [(row["slowdown"], row["noisy"]) for row in results("old")] == [
         (slowdown, "True") for slowdown in before
     ]

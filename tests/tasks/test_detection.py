@@ -175,7 +175,7 @@ def test_a_suite_gives_each_format_the_figures_of_pycocotools(cli, command, coco
         assert [*rows.loc[name, ["map", "map50"]]] == [*official_of_model(model, coco).round(4)]
     assert rows["map_low"]["fp32"] < rows["map"]["fp32"] < rows["map_high"]["fp32"]
     assert rows["p_value"]["e4m1"] < 0.05 < rows["p_value"]["e5m10"]
-    cli("report", "mpbench-runs/default")
+    cli("report", "mpbench-runs/default", "--write=html")
     assert "mAP" in Path("mpbench-runs/default/report.html").read_text()
 
 

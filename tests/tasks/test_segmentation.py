@@ -219,7 +219,7 @@ def test_explain_and_search_give_figures_that_run_repeats(command, cli, results)
     command("search", *BY_COLOUR, "--grid=e2m1/fp32,int8", "--max-drop=1", "--out=studied")
     cli("run", "studied/best.yaml", "--out=best")
     assert float(results("best")[1]["miou"]) > baseline - 2 > lossy
-    cli("report", "studied", "--out=shown")
+    cli("report", "studied", "--out=shown", "--write=md,html")
     for text in ("mIoU", "Explain: ", "Search: "):
         assert text in Path("shown/report.md").read_text()
     assert "mIoU by model and format" in Path("shown/report.html").read_text()
