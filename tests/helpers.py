@@ -1,6 +1,7 @@
 """Small models and readings that several tests share."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -86,6 +87,12 @@ def start(*arguments, **settings):
         start_new_session=True,
         **settings,
     )
+
+
+def has_booktabs():
+    """Says whether LaTeX is installed, with the package that our tables need."""
+    finder = shutil.which("kpsewhich")
+    return finder and subprocess.run([finder, "booktabs.sty"], capture_output=True).stdout
 
 
 def wait_until(condition, seconds=120):

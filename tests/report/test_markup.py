@@ -11,6 +11,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from helpers import has_booktabs
 
 MARKUP = "=<img src=x onerror=document.title=1>$a_b$\\end{x}|[red]*&%é雪"
 
@@ -54,11 +55,6 @@ def test_a_name_full_of_markup_stays_text(marked_up):
     (heat_map,) = Path("out/figures").glob("*-heat-map.svg")
     texts = list(ElementTree.parse(heat_map).getroot().itertext())
     assert any(text.startswith("=<img src=x") and text.endswith("[red]*&%é雪") for text in texts)
-
-
-def has_booktabs():
-    finder = shutil.which("kpsewhich")
-    return finder and subprocess.run([finder, "booktabs.sty"], capture_output=True).stdout
 
 
 @pytest.mark.skipif(not has_booktabs(), reason="needs Debian's texlive-latex-recommended")
