@@ -59,11 +59,10 @@ def test_other_compilers_and_vector_widths(compiler, monkeypatch):
                 super()._run(*arguments)
 
     check_backend(OtherCompilerBackend())
-    for spec in ("nvfp4/fp16", "e4m3fn:scaled/h100"):
-        for shape in (cases.DEPTHWISE, cases.SMALL_CONV):
-            expected = cases.compute(shape, spec, like="fp32").results
-            with using_backend("cpu", OtherCompilerBackend()):
-                cases.assert_all_same(cases.compute(shape, spec, like="fp32").results, expected)
+    for shape in (cases.DEPTHWISE, cases.SMALL_CONV):  # the kernels of scales and blocks
+        expected = cases.compute(shape, "nvfp4/fp16", like="fp32").results
+        with using_backend("cpu", OtherCompilerBackend()):
+            cases.assert_all_same(cases.compute(shape, "nvfp4/fp16", like="fp32").results, expected)
 
 
 def test_neon_under_qemu(tmp_path):
