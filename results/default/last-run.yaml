@@ -12,7 +12,7 @@ batch_size: 64
 seed:
 - 0
 fold_bn: false
-calibration: minmax
+calibration: mse
 percentile: 99.99
 loss_scale: dynamic
 use_ema: false

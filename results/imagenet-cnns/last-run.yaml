@@ -17,7 +17,7 @@ batch_size: 32
 seed:
 - 0
 fold_bn: false
-calibration: minmax
+calibration: mse
 percentile: 99.99
 loss_scale: dynamic
 use_ema: false
