@@ -32,7 +32,7 @@ def test_written_suites_run_after_their_folder_is_moved(cli, small_data, results
     shutil.copytree(small_data, "found/data")
     np.save("found/mine.npy", np.linspace(-1, 1, 255))
     flags = ["--models=mlp", "--data=found/data", "--device=cpu", "--out=found", *QUICK]
-    flags += ["--grid=int8", "--formats=mine=found/mine.npy", "--calibration=minmax"]
+    flags += ["--grid=int8", "--formats=moved_table=found/mine.npy", "--calibration=minmax"]
     cli("search", *flags, "--max-drop=100")
     cli("accumulators", *flags, "--samples=1")
     Path("found").rename("moved")
