@@ -144,10 +144,10 @@ def test_what_needs_a_kernel_is_refused(pattern, message, register):
 
 
 @pytest.mark.parametrize(
-    "name", ["fp16", "e9m9", "int40", "mxfp4", "a100", "unit", "exact", "wage", "mine"]
+    "name", ["fp16", "e9m9", "int40", "mxfp4", "a100", "unit", "exact", "wage", "only_here"]
 )
 def test_a_taken_name_is_refused(name, registry):
-    mpbench.register_format("mine", WIDE6)
+    mpbench.register_format("only_here", WIDE6)
     with pytest.raises(InputError, match=f"{name!r} is taken"):
         mpbench.register_format(name, FloatFormat(3, 2))
 
@@ -156,10 +156,10 @@ def test_a_taken_name_is_refused(name, registry):
     ("name", "value", "message"),
     [
         ("My/format", WIDE6, "lower-case letters"),
-        ("mine", FloatFormat(9, 3), "2 to 8 exponent bits"),
-        ("mine", Format(), "needs a method round"),
-        ("mine", type("NoBits", (Format,), {"round": lambda self, x: x})(), "needs `bits`"),
-        ("mine", torch.round, "a format is text"),
+        ("only_here", FloatFormat(9, 3), "2 to 8 exponent bits"),
+        ("only_here", Format(), "needs a method round"),
+        ("only_here", type("NoBits", (Format,), {"round": lambda self, x: x})(), "needs `bits`"),
+        ("only_here", torch.round, "a format is text"),
     ],
 )
 def test_a_bad_registration_is_refused(name, value, message, registry):
