@@ -49,10 +49,10 @@ def width_to_hold(target: FloatFormat, lowest: float, highest: float) -> int | N
 
 def with_sum_width(spec: Spec, width: int | None) -> Spec:
     """Returns the spec with a sum of this width, or else with the widest that can be run."""
-    own = sum_format(spec)
-    widest = INTEGER_SUM_BITS[-1] if own.has_integer_codes else _EXPONENT_WIDTHS[-1]
+    present_format = sum_format(spec)
+    widest = INTEGER_SUM_BITS[-1] if present_format.has_integer_codes else _EXPONENT_WIDTHS[-1]
     for tried in range(min(width or widest, widest), _LEAST_WIDTH - 1, -1):
-        resized = _resized(spec, _with_width(own, tried))
+        resized = _resized(spec, _with_width(present_format, tried))
         if _can_run(resized):
             return resized
     return spec

@@ -195,9 +195,11 @@ def _calling(
     function: str, suite: Suite, keys: Mapping[str, object], progress: bool
 ) -> Iterator[tuple[Request, CallDisplay]]:
     """Reads a call's keywords, keeps the process's settings, and words errors for Python."""
-    own = (*_OBJECT_KEYWORDS, *_OWN_KEYWORDS[function], "progress")
+    other_keywords = (*_OBJECT_KEYWORDS, *_OWN_KEYWORDS[function], "progress")
     settings = {key: value for key, value in keys.items() if key not in _OBJECT_KEYWORDS}
-    check_keywords(function, settings, own, left_out=() if function == "run" else SPREADING_KEYS)
+    check_keywords(
+        function, settings, other_keywords, left_out=() if function == "run" else SPREADING_KEYS
+    )
     with isolated_settings():
         from mpbench.api.displays import choose_display
 

@@ -65,12 +65,14 @@ def find_images(annotations: Path, file_names: Sequence[str]) -> list[Path]:
     root = root_of(annotations)
     role = _role(annotations, root)
     folders = list(dict.fromkeys([annotations.parent, *_image_folders(root)]))
-    own = [folder for folder in folders if _role(folder, root) == role]
-    shared = [folder for folder in folders if folder not in own and not _role(folder, root)]
+    of_this_split = [folder for folder in folders if _role(folder, root) == role]
+    shared = [
+        folder for folder in folders if folder not in of_this_split and not _role(folder, root)
+    ]
     names = [PureWindowsPath(name) for name in file_names]  # which takes either slash
     # Labelling tools often write the paths of the machine that they ran on.
     for paths in ([name.as_posix() for name in names], [name.name for name in names]):
-        for candidates in (own, shared, folders):
+        for candidates in (of_this_split, shared, folders):
             holders = [folder for folder in candidates if (folder / paths[0]).is_file()]
             images = {(folder / paths[0]).resolve() for folder in holders}
             if len(images) > 1:

@@ -104,8 +104,8 @@ class ParquetShard(Shard):
         if not isinstance(image, dict):
             image = {"bytes": image}
         if image["bytes"] is None:
-            found = f"only the path {image['path']!r}" if image.get("path") else "an empty cell"
-            raise InputError(f"{self.path} has {found} in place of an image's bytes")
+            contents = f"only the path {image['path']!r}" if image.get("path") else "an empty cell"
+            raise InputError(f"{self.path} has {contents} in place of an image's bytes")
         return image.get("path") or "", image["bytes"]
 
 

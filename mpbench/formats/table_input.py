@@ -185,8 +185,8 @@ def _as_array(given: Any, most_rows: int) -> NDArray[Any]:
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"it has no regular shape ({first_line(error)})") from None
     if array.dtype == bool or not np.can_cast(array.dtype, np.longdouble):
-        found = array.dtype.name if array.ndim else type(given).__name__
-        raise InputError(f"it takes a list, an array or a file of real numbers, not {found}")
+        type_name = array.dtype.name if array.ndim else type(given).__name__
+        raise InputError(f"it takes a list, an array or a file of real numbers, not {type_name}")
     return array
 
 

@@ -72,10 +72,14 @@ def partial_sums(
     reach = _Reach()
     if sums.numel():
         plan = unbounded_plan(arithmetic)
-        own = arithmetic.with_integer_stages_resolved().sum
+        sum_format = arithmetic.with_integer_stages_resolved().sum
         contraction = contraction_job(plan, loops, a, b, bias, sums, seed)
         job = _WatchedJob(
-            contraction, sums.data_ptr(), own.lowest, own.largest, ctypes.pointer(reach)
+            contraction,
+            sums.data_ptr(),
+            sum_format.lowest,
+            sum_format.largest,
+            ctypes.pointer(reach),
         )
         _BACKEND.watch_partial_sums(plan, job)
     return PartialSums(

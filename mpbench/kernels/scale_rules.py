@@ -37,8 +37,10 @@ class ScaleRule:
             scale = float(np.float32((high - low) / self.steps)) or self.if_zero
             return scale, min(round(-low / scale), int(self.steps))
         if self.sort is Scale.NVFP4:
-            own = round_exactly(exact(largest) / exact(tensor_scale * self.steps), NVFP4_SCALE)
-            return (float(own) or self.if_zero) * tensor_scale, 0
+            block_scale = round_exactly(
+                exact(largest) / exact(tensor_scale * self.steps), NVFP4_SCALE
+            )
+            return (float(block_scale) or self.if_zero) * tensor_scale, 0
         scale = math.ldexp(0.5, math.frexp(largest)[1]) / self.steps if largest else 0
         if self.rounds_up and largest > scale * self.element.largest:
             scale *= 2

@@ -39,9 +39,9 @@ def for_request(model: Model, data: Data, settings: ModelSettings) -> Preprocess
     is_idx_or_cifar = not (data.test.in_files or data.in_npz)
     keeps_measured = is_idx_or_cifar and not isinstance(model, GivenModule)
     if has_weights and not keeps_measured and not data.test.is_ready:
-        usual = model.preprocessing if model.needs_colour else Preprocessing()
-        usual = usual.with_channels(preprocessing.input_size[0])
-        preprocessing = replace(preprocessing, mean=usual.mean, std=usual.std)
+        published = model.preprocessing if model.needs_colour else Preprocessing()
+        published = published.with_channels(preprocessing.input_size[0])
+        preprocessing = replace(preprocessing, mean=published.mean, std=published.std)
     return with_flags(preprocessing, settings)
 
 

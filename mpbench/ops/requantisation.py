@@ -154,11 +154,11 @@ def rescaled(totals: Tensor, multiplier: Tensor, shift: Tensor, rule: Requant) -
 
 def _sample_scales(x: Tensor, target: Format) -> tuple[Tensor, Tensor]:
     """Returns the scale and the zero point of each sample, or the one pair of a fixed range."""
-    found = find_scales(x, target, Along(scaled_apart=(0,), axis=x.dim() - 1))
-    scale = found.scale.squeeze(-1)
-    if found.zero_point is None:
+    scaled = find_scales(x, target, Along(scaled_apart=(0,), axis=x.dim() - 1))
+    scale = scaled.scale.squeeze(-1)
+    if scaled.zero_point is None:
         return scale, torch.zeros_like(scale, dtype=torch.int64)
-    return scale, found.zero_point.squeeze(-1).long()
+    return scale, scaled.zero_point.squeeze(-1).long()
 
 
 def _weight_codes(

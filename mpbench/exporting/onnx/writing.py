@@ -97,9 +97,11 @@ def _separate_zero_points(graph: ir.Graph) -> None:
         name = f"{str(codes.name).removesuffix('.codes')}.zero_point"
         if shared.const_value is not None and name not in graph.initializers:
             tensor = ir.Tensor(shared.const_value.numpy(), shared.const_value.dtype, name=name)
-            own = ir.Value(name=name, shape=shared.shape, type=shared.type, const_value=tensor)
-            graph.register_initializer(own)
-            node.replace_input_with(2, own)
+            duplicate = ir.Value(
+                name=name, shape=shared.shape, type=shared.type, const_value=tensor
+            )
+            graph.register_initializer(duplicate)
+            node.replace_input_with(2, duplicate)
 
 
 def _name_batch_axis(graph: ir.Graph) -> None:
