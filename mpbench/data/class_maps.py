@@ -52,6 +52,11 @@ def mapped_classes(path: Path) -> list[str]:
     return _main_names(_read_names(path))
 
 
+def output_classes(class_map: str | None) -> tuple[str, ...]:
+    """Gives the classes in the file that `--class-map` names, or none if it names no file."""
+    return tuple(mapped_classes(Path(class_map).expanduser())) if class_map else ()
+
+
 def _main_names(names: Names) -> list[str]:
     main_names: dict[int, str] = {}
     for number, name in names:

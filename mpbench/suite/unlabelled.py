@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from mpbench.data.calibration_sets import load_calibration_data
-from mpbench.data.class_maps import mapped_classes
+from mpbench.data.class_maps import output_classes
 from mpbench.data.dataset import Data, Split
 from mpbench.errors import InputError
 from mpbench.models.base import Model, synsets
@@ -41,14 +41,13 @@ def unlabelled_data(config: Config) -> Data | None:
     if config.task == DEFAULT_TASK and not architecture.task:
         return replace(data, classes=tuple(_classes(config, architecture)))
     # The other tasks find the weights' own classes as they fit the model.
-    outputs = mapped_classes(Path(config.class_map).expanduser()) if config.class_map else []
-    return replace(data, output_classes=tuple(outputs))
+    return replace(data, output_classes=output_classes(config.class_map))
 
 
 def _classes(config: Config, architecture: Model) -> list[str]:
     """Names the model's outputs, by the class map, the checkpoint or the published weights."""
     if config.class_map:
-        return mapped_classes(Path(config.class_map).expanduser())
+        return list(output_classes(config.class_map))
     names = architecture.pretrained_classes
     if config.checkpoint:
         path = Path(config.checkpoint).expanduser()

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -50,10 +49,10 @@ class Detection(Task):
     def load_data(self, name: str, class_map: str | None) -> Data:
         """Reads COCO's JSON, and finds its images."""
         from mpbench.data.box_sets import load_box_data
-        from mpbench.data.class_maps import mapped_classes
+        from mpbench.data.class_maps import output_classes
 
-        outputs = mapped_classes(Path(class_map).expanduser()) if class_map else []
-        return replace(load_box_data(name), output_classes=tuple(outputs))
+        outputs = output_classes(class_map)
+        return replace(load_box_data(name), output_classes=outputs)
 
     def data_of_targets(
         self,

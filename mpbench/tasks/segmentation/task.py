@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -54,11 +53,11 @@ class Segmentation(Task):
 
     def load_data(self, name: str, class_map: str | None) -> Data:
         """Reads a folder of images and masks."""
-        from mpbench.data.class_maps import mapped_classes
+        from mpbench.data.class_maps import output_classes
         from mpbench.data.mask_sets import load_mask_data
 
-        outputs = mapped_classes(Path(class_map).expanduser()) if class_map else []
-        return replace(load_mask_data(name), output_classes=tuple(outputs))
+        outputs = output_classes(class_map)
+        return replace(load_mask_data(name), output_classes=outputs)
 
     def data_of_targets(
         self,
