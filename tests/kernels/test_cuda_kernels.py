@@ -59,18 +59,18 @@ def test_every_tile(spec, number, device):
 
 
 @pytest.mark.parametrize("spec", cases.SPECS)
-def test_every_spec_under_emulation(spec):
+def test_every_spec(spec, device):
     number = None if "terms3" in spec else -2  # no tile holds whole runs of three terms
-    backend = force_kernel(backend_for("cpu"), number)
+    backend = force_kernel(backend_for(device), number)
     for flavour in cases.FLAVOURS:
-        cases.check_against_cpu(backend, cases.SMALL_CONV, spec, flavour)
+        cases.check_against_cpu(backend, cases.SMALL_CONV, spec, flavour, device)
 
 
 @pytest.mark.parametrize("spec", ["e4m2", "fp16"])
-def test_awkward_shapes_with_the_products_own_choice_of_kernel(spec):
-    backend = backend_for("cpu")
+def test_awkward_shapes_with_the_products_own_choice_of_kernel(spec, device):
+    backend = backend_for(device)
     for shape in [*cases.AWKWARD, *SPANNING]:
-        cases.check_against_cpu(backend, shape, spec, "special")
+        cases.check_against_cpu(backend, shape, spec, "special", device)
 
 
 def test_bf16_before_ampere_takes_float_lanes():
