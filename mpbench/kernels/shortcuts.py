@@ -83,7 +83,7 @@ def proven_shortcuts(arithmetic: Arithmetic, for_gpu: bool) -> Shortcuts:
             return _split_sum_shortcuts(floats[-1], terms)
         if _integers_fit_float32(arithmetic, floats):
             return _integer_shortcuts(arithmetic, floats[-1])
-    return _float_shortcuts(arithmetic, floats, _lane_for(arithmetic, floats, for_gpu))
+    return _float_shortcuts(arithmetic, floats, for_gpu)
 
 
 def _only_overflows(arithmetic: Arithmetic, stages: list[FloatFormat]) -> bool:
@@ -208,13 +208,15 @@ def _other_modes_fit_float32(arithmetic: Arithmetic, stages: list[FloatFormat]) 
     )
 
 
-def _float_shortcuts(arithmetic: Arithmetic, stages: list[FloatFormat], lane: Lane) -> Shortcuts:
+def _float_shortcuts(arithmetic: Arithmetic, stages: list[FloatFormat], for_gpu: bool) -> Shortcuts:
     spec = arithmetic.spec
+    lane = _lane_for(arithmetic, stages, for_gpu)
     product, total = stages[0], stages[-1]  # a kernel with exact products ignores the first
     emulated = [stage for stage in stages if not is_native(stage, lane)]
     in_order = type(spec.accumulator) is SequentialSum
     light = in_order and lane is FLOAT and not any(stage.stochastic for stage in stages)
-    has_quick = bool(emulated) and all(map(_suits_quick_pass, emulated))
+    # With nothing to emulate, a GPU's quick pass still saves the test for padding at each term.
+    has_quick = (for_gpu or bool(emulated)) and all(map(_suits_quick_pass, emulated))
     has_table = light and has_quick and spec.product in emulated
     careful_scale = _careful_scale(stages, lane)
     return Shortcuts(
@@ -357,7 +359,7 @@ def _quick_scale(emulated: list[FloatFormat], lane: Lane, careful_scale: int) ->
     """The scale at which any value in a format's top binade overflows the lane as it is rounded."""
     # Ties-to-even needs room above the format, so it sets the scale where the modes are mixed.
     leading = [stage for stage in emulated if ties_to_even(stage)] or emulated
-    return max(careful_scale, *(top_scale(stage, lane) + 1 for stage in leading))
+    return max([careful_scale, *(top_scale(stage, lane) + 1 for stage in leading)])
 
 
 def _careful_scale(stages: list[FloatFormat], lane: Lane) -> int:
