@@ -81,12 +81,19 @@ struct Mac {
   ExactSum<V, State::values - 1> limbs;
   SplitSum<V> parts;
 
-  static MP_INLINE Mac of(const Contraction<Scalar<V>>& job) {
+  static MP_INLINE Mac of(const Contraction<Scalar<V>>& job) { return of(job, job.seed); }
+  static MP_INLINE Mac of(const Contraction<Scalar<V>>& job, u64 seed) {
     const auto& constants = careful ? job.careful : job.quick;
     const SplitSum<V> parts{job.last_place, job.high_place * constants.scale, constants.sum.lowest};
-    return {{constants.product}, {constants.sum},  constants.scale,
-            constants.unscale,   job.seed,         job.differences,
-            job.product_step,    {job.last_place}, parts};
+    return {{constants.product},
+            {constants.sum},
+            constants.scale,
+            constants.unscale,
+            seed,
+            job.differences,
+            job.product_step,
+            {job.last_place},
+            parts};
   }
 
   // A sum's initial value, as it is held. With chunks it starts their total, outside a matrix unit.

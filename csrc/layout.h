@@ -115,6 +115,12 @@ struct BlockScales {
 };
 constexpr int kScalesOf = 2;  // added to kA or kB, in `blocks`
 
+template <class Real>
+struct BlockContraction {
+  Contraction<Real> block;  // the first
+  BlockScales scales;
+};
+
 // target = source, or source with other, rounded once. Narrow has a float64 source. Scale and
 // Rescale divide by a float64 other of 28 bits at most, and Rescale then multiplies by it again.
 // With zero points, which lie as `other` does, the result plus its zero point is kept from 0 to

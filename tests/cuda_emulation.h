@@ -127,6 +127,7 @@ inline int __syncthreads_or(int vote) {
 }
 
 inline float __ldg(const float* address) { return *address; }
+inline double __ldg(const double* address) { return *address; }
 inline unsigned __float_as_uint(float x) { return emulation::reinterpret<unsigned>(x); }
 inline float __uint_as_float(unsigned x) { return emulation::reinterpret<float>(x); }
 inline long long __double_as_longlong(double x) { return emulation::reinterpret<long long>(x); }

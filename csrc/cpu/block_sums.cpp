@@ -222,7 +222,8 @@ class ScaledDepthwiseBlock {
 }  // namespace
 
 // Returns false if memory ran out.
-MP_EXPORT bool run(const Job& job, const BlockScales& scales, const Pool& pool) {
+MP_EXPORT bool run(const BlockContraction<Real>& whole, const Pool& pool) {
+  const auto& [job, scales] = whole;
   if (ScaledDepthwiseBlock::fits(job, scales)) {
     const DepthwiseBlock::Split split(job, pool.threads);
     return run_blocks<ScaledDepthwiseBlock>(pool, split.tasks, job, scales, split);

@@ -56,13 +56,15 @@ struct ScalarEngine {
   const Mac<Real, KernelPlan, careful> unit;
   i64 chunk_end;
 
-  MP_INLINE ScalarEngine(const Job& job) : job(job), unit(unit.of(job)), chunk_end(job.chunk) {}
+  MP_INLINE ScalarEngine(const Job& job) : ScalarEngine(job, job.seed) {}
+  MP_INLINE ScalarEngine(const Job& job, u64 seed)
+      : job(job), unit(unit.of(job, seed)), chunk_end(job.chunk) {}
 
   static MP_INLINE Register row_factor(float a) { return a; }
   static MP_INLINE Element column_factor(float b) { return b; }
   MP_INLINE Accumulator start(i64 output_index, i64 bias_offset) const {
     const Real initial = KernelPlan::starts ? unit.hold(job.bias[bias_offset]) : 0;
-    return unit.enter(State::start(job.seed, job.first_output + output_index, initial));
+    return unit.enter(State::start(unit.seed, job.first_output + output_index, initial));
   }
 
   // A matrix unit's terms from `first` on. `read(k, each)` calls each(i, a, b) for every sum.

@@ -36,9 +36,9 @@ class CpuBackend:
         """Runs a contraction's job, and returns when it is done."""
         self._run("cpu/contract.cpp", plan, job)
 
-    def sum_blocks(self, plan: KernelPlan, job: ctypes.Structure, scales: ctypes.Structure) -> None:
+    def sum_blocks(self, plan: KernelPlan, job: ctypes.Structure, device: torch.device) -> None:
         """Runs a contraction's job for each block, and adds the sums times their scales."""
-        self._run("cpu/block_sums.cpp", plan, job, scales)
+        self._run("cpu/block_sums.cpp", plan, job)
 
     def fuse(self, plan: KernelPlan, job: ctypes.Structure, device: torch.device) -> None:
         """Runs a chain of steps, and returns when it is done."""
@@ -56,12 +56,12 @@ class CpuBackend:
         """Runs a job from kernels/partial_sums.py, and returns when it is done."""
         self._run("cpu/partial_sums.cpp", plan, job)
 
-    def _run(self, entry: str, plan: KernelPlan, *jobs: ctypes.Structure) -> None:
+    def _run(self, entry: str, plan: KernelPlan, job: ctypes.Structure) -> None:
         key = entry, plan.prelude
         if key not in self._kernels:
             self._kernels[key] = _load(entry, plan)
         pool = Pool(_parallel_for(), torch.get_num_threads())
-        succeeded = self._kernels[key](*map(ctypes.byref, jobs), ctypes.byref(pool))
+        succeeded = self._kernels[key](ctypes.byref(job), ctypes.byref(pool))
         if not succeeded:
             raise MemoryError("a CPU kernel could not allocate its working memory")
 

@@ -16,6 +16,7 @@ from mpbench.kernels import nvrtc
 from mpbench.kernels.cuda_shapes import (
     THREADS,
     Kernel,
+    block_sums_kernel,
     contraction_kernel,
     direct_kernel,
     extremes_kernel,
@@ -24,7 +25,7 @@ from mpbench.kernels.cuda_shapes import (
     scaling_kernel,
 )
 from mpbench.kernels.plans import KernelPlan
-from mpbench.kernels.selfcheck import check_kernel
+from mpbench.kernels.selfcheck import Check, check_block_sums, check_kernel
 
 _MAX_BLOCKS = 2**31 - 1
 
@@ -120,6 +121,11 @@ class CudaBackend:
         kernel = self.choose(plan, job, self.card(device))
         self._run(kernel, plan, job, device)
 
+    def sum_blocks(self, plan: KernelPlan, job: ctypes.Structure, device: torch.device) -> None:
+        """Queues a contraction for each block, whose sums are scaled and added up."""
+        kernel = block_sums_kernel(plan, has_one_row=job.block.rows.count == 1)
+        self._run(kernel, plan, job, device, check_block_sums)
+
     def fuse(self, plan: KernelPlan, job: ctypes.Structure, device: torch.device) -> None:
         """Queues a chain of steps."""
         self._run(fusion_kernel(plan), plan, job, device)
@@ -133,12 +139,20 @@ class CudaBackend:
         self._run(scaling_kernel(plan), plan, job, device)
 
     def _run(
-        self, kernel: Kernel, plan: KernelPlan, job: ctypes.Structure, device: torch.device
+        self,
+        kernel: Kernel,
+        plan: KernelPlan,
+        job: ctypes.Structure,
+        device: torch.device,
+        check: Check = check_kernel,
     ) -> None:
         card = self.card(device)
         key = device, kernel.source
         if key not in self._functions:
-            self._functions[key] = _load_checked(card, kernel, plan, device)
+            function = card.load(kernel.source)
+            # The self-check is the only time that the host waits for the GPU.
+            check(plan, lambda case: card.launch(function, kernel.blocks(case), case), device)
+            self._functions[key] = function
         blocks = kernel.blocks(job)
         if blocks > _MAX_BLOCKS:
             raise KernelError(f"an operation needs {blocks} CUDA blocks; use a smaller batch")
@@ -151,13 +165,6 @@ class PlainCudaBackend(CudaBackend):
     def choose(self, plan: KernelPlan, job: ctypes.Structure, card: Card) -> Kernel:
         """Returns the kernel with one thread for each output, whatever the shape."""
         return direct_kernel(plan)
-
-
-def _load_checked(card: Card, kernel: Kernel, plan: KernelPlan, device: torch.device) -> Function:
-    """Loads a kernel and runs its self-check, the only time that the host waits for the GPU."""
-    function = card.load(kernel.source)
-    check_kernel(plan, lambda job: card.launch(function, kernel.blocks(job), job), device)
-    return function
 
 
 @cache

@@ -6,7 +6,7 @@ term].
 
 import ctypes
 from dataclasses import asdict, dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from mpbench.kernels.arithmetic import Arithmetic
@@ -47,6 +47,9 @@ _MEDIUM_TILE = Tile(64, 64, 16, 4, 4, 2, 1)
 _LONG_RUN_TILE = Tile(32, 32, 64, 2, 2, 1, 1)  # for a matrix unit that takes 64 terms
 # For few outputs with long sums, as in weight gradients.
 _SMALL_TILES = (Tile(16, 32, 32, 1, 2, 4, 2), Tile(1, 16, 128, 1, 2, 4, 2))
+# For the sums of blocks, in which only the rows and the columns count.
+_BLOCK_SUMS_TILE = Tile(32, 128, 1, 4, 4, 1, 1)
+_DEPTHWISE_BLOCK_SUMS_TILE = Tile(1, 1024, 1, 1, 4, 1, 1)
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,7 @@ class Kernel:
         """Returns how many blocks cover a job's output."""
         if hasattr(job, "axes"):  # no contraction, so its elements or slices count as one row
             return _ceil_div(job.axes.count * getattr(job, "slices", 1), self.columns)
+        job = getattr(job, "block", job)  # every block of scaled factors has the same outputs
         row_blocks = _ceil_div(job.rows.count, self.rows)
         column_blocks = _ceil_div(job.columns.count, self.columns)
         return int(job.batch.count * row_blocks * column_blocks)
@@ -105,6 +109,7 @@ def fusion_kernel(plan: KernelPlan) -> Kernel:
     return Kernel(translation_unit("cuda/fuse.cu", plan.prelude))
 
 
+@cache
 def extremes_kernel() -> Kernel:
     """Returns the kernel that finds the range of each slice of a group of elements."""
     return Kernel(translation_unit("cuda/extremes.cu", prelude=""))
@@ -131,13 +136,23 @@ def tiled_kernel(plan: KernelPlan, arch: int, tile: Tile, along_terms: tuple[boo
         along_terms: For a and for b, whether neighbouring threads load neighbouring terms. If
             not, they load neighbouring rows of a, or columns of b.
     """
-    fields = {**asdict(tile), "a_along_terms": along_terms[0], "b_along_terms": along_terms[1]}
-    constants = ", ".join(f"{name} = {int(value)}" for name, value in fields.items())
-    prelude = (
-        f"{plan.prelude}\nusing Pair = {_pair_type(plan, arch) or 'void'};\n"
-        f"struct Shape {{ static constexpr int {constants}; }};"
-    )
+    shape = _shape_struct(tile, a_along_terms=along_terms[0], b_along_terms=along_terms[1])
+    prelude = f"{plan.prelude}\nusing Pair = {_pair_type(plan, arch) or 'void'};\n{shape}"
     return Kernel(translation_unit("cuda/tiled.cu", prelude), tile.rows, tile.columns)
+
+
+@lru_cache(maxsize=1024)
+def block_sums_kernel(plan: KernelPlan, has_one_row: bool) -> Kernel:
+    """Returns the kernel that sums each block of two factors, and adds up the scaled sums."""
+    tile = _DEPTHWISE_BLOCK_SUMS_TILE if has_one_row else _BLOCK_SUMS_TILE
+    prelude = f"{plan.prelude}\n{_shape_struct(tile)}"
+    return Kernel(translation_unit("cuda/block_sums.cu", prelude), tile.rows, tile.columns)
+
+
+def _shape_struct(tile: Tile, **flags: bool) -> str:
+    fields = asdict(tile) | flags
+    constants = ", ".join(f"{name} = {int(value)}" for name, value in fields.items())
+    return f"struct Shape {{ static constexpr int {constants}; }};"
 
 
 def contraction_kernel(

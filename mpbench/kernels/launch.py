@@ -43,6 +43,9 @@ class Backend(Protocol):
     def contract(self, plan: KernelPlan, job: ctypes.Structure, device: torch.device) -> None:
         """Runs a job from `contraction_job`."""
 
+    def sum_blocks(self, plan: KernelPlan, job: ctypes.Structure, device: torch.device) -> None:
+        """Runs a job of the type `Lane.block_contraction`."""
+
     def fuse(self, plan: KernelPlan, job: ctypes.Structure, device: torch.device) -> None:
         """Runs a job from `fusion_job`."""
 
@@ -169,7 +172,7 @@ def contract(
     if not out.numel():
         return out
     backend = backend_of(out.device)
-    plan = contraction_plan(arithmetic, for_gpu=isinstance(backend, CudaBackend))
+    plan = plan_on(out.device, arithmetic)
     job = contraction_job(plan, loops, a, b, bias, out, seed)
     if runs_in_phases(loops, arithmetic, out.device):
         for phase in loops.phases:
@@ -179,13 +182,22 @@ def contract(
     return out
 
 
+def plan_on(device: torch.device, arithmetic: Arithmetic) -> KernelPlan:
+    """Returns the plan of a contraction that suits a device."""
+    return contraction_plan(arithmetic, for_gpu=runs_cuda(device))
+
+
+def runs_cuda(device: torch.device) -> bool:
+    """Tells whether a device's jobs go to the CUDA kernels."""
+    return isinstance(backend_of(device), CudaBackend)
+
+
 def runs_in_phases(loops: Loops, arithmetic: Arithmetic, device: torch.device) -> bool:
     """Tells whether `contract` runs each phase of the loops, and so leaves out their other terms.
 
     The CPU gains nothing by that, since its kernels skip zeros themselves.
     """
-    on_gpu = isinstance(backend_of(device), CudaBackend)
-    return bool(loops.phases) and on_gpu and may_skip_zeros(arithmetic)
+    return bool(loops.phases) and runs_cuda(device) and may_skip_zeros(arithmetic)
 
 
 def backend_of(device: torch.device) -> Backend:

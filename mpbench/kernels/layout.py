@@ -133,6 +133,7 @@ class Lane:
     grid: type[ctypes.Structure]  # the constants that round to one format
     mac_constants: type[ctypes.Structure]  # the grids of a product and of a sum
     contraction: type[ctypes.Structure]  # a contraction kernel's argument
+    block_contraction: type[ctypes.Structure]  # the same with the scales of its blocks
     rounding: type[ctypes.Structure]  # a rounding kernel's argument
     fusing: type[ctypes.Structure]  # the argument of a kernel that runs a chain of steps
 
@@ -145,6 +146,14 @@ def _fields(c_type: type, names: str) -> list[tuple[str, type]]:
 def _struct(name: str, *groups: list[tuple[str, type]]) -> type[ctypes.Structure]:
     """Returns a new struct type, with the fields of each group in turn."""
     return type(name, (ctypes.Structure,), {"_fields_": list(chain(*groups))})
+
+
+BLOCK_SCALES = _struct(
+    "BlockScales",
+    _fields(_POINTER, "a b"),
+    _fields(_U64, "seed_step"),
+    _fields(Axes, "batch rows columns blocks"),
+)
 
 
 def _lane(name: str, real: type, precision: int, max_exponent: int) -> Lane:
@@ -176,6 +185,9 @@ def _lane(name: str, real: type, precision: int, max_exponent: int) -> Lane:
         _fields(unit_constants, "unit"),
         _fields(real, "product_step last_place high_place"),
     )
+    block_contraction = _struct(
+        "BlockContraction", _fields(contraction, "block"), _fields(BLOCK_SCALES, "scales")
+    )
     rounding = _struct(
         "Rounding",
         _fields(_POINTER, "source target other zero_points"),
@@ -192,7 +204,8 @@ def _lane(name: str, real: type, precision: int, max_exponent: int) -> Lane:
         _fields(Axes, "axes"),
         _fields(grid, "operand sum"),
     )
-    return Lane(name, precision, max_exponent, grid, mac_constants, contraction, rounding, fusing)
+    arguments = contraction, block_contraction, rounding, fusing
+    return Lane(name, precision, max_exponent, grid, mac_constants, *arguments)
 
 
 FLOAT = _lane("float", ctypes.c_float, precision=24, max_exponent=127)
@@ -212,10 +225,4 @@ SCALING = _struct(
     _fields(Axes, "axes members"),
     _fields(DOUBLE.grid, "grid scale_grid"),
     _fields(ctypes.c_double, "steps if_zero largest"),
-)
-BLOCK_SCALES = _struct(
-    "BlockScales",
-    _fields(_POINTER, "a b"),
-    _fields(_U64, "seed_step"),
-    _fields(Axes, "batch rows columns blocks"),
 )

@@ -16,7 +16,7 @@ from mpbench.kernels.arithmetic import Arithmetic
 from mpbench.kernels.block_scales import PackedFormat, pack
 from mpbench.kernels.fusion import TABLE_SIZE, TABLED_FRACTION_BITS, Chain, Fusion
 from mpbench.kernels.jobs import contraction_job, fusion_job, point_to_table, rounding_job
-from mpbench.kernels.layout import EXTREMES, Axis, Loops, pack_axes
+from mpbench.kernels.layout import BLOCK_SCALES, EXTREMES, Axis, Loops, pack_axes
 from mpbench.kernels.plans import KernelPlan, Operation
 from mpbench.kernels.product_tables import coded_operand
 from mpbench.kernels.reference import dot, random_word
@@ -24,9 +24,17 @@ from mpbench.kernels.rounding_reference import Exact, exact, round_exactly
 from mpbench.kernels.scale_rules import ScaleRule
 
 Launch = Callable[[ctypes.Structure], None]
+Check = Callable[[KernelPlan, Launch, torch.device], None]
 
 _SEED = 20250101
 _ROWS, _COLUMNS, _TERMS = 3, 5, 37
+_PRODUCT = Loops(
+    out_shape=(_ROWS, _COLUMNS),
+    batch=pack_axes([]),
+    rows=pack_axes([Axis(_ROWS, a=_TERMS, out=_COLUMNS)]),
+    columns=pack_axes([Axis(_COLUMNS, b=_TERMS, out=1, bias=1)]),
+    terms=pack_axes([Axis(_TERMS, a=1, b=1)]),
+)
 _OPERATORS: dict[Operation, Callable[[Exact, Exact], Exact]] = {
     Operation.ROUND: lambda x, _: x,
     Operation.NARROW: lambda x, _: x,
@@ -81,14 +89,48 @@ def check_kernel(plan: KernelPlan, launch: Launch, device: torch.device) -> None
             _run_contraction(plan, plan.computes, launch, device, overflows=True),
         ]
     for outcome in outcomes:
-        # A kernel stores float32, which rounds an int32 sum.
-        stored = _tensor(outcome.expected, torch.device("cpu")).tolist()
-        for actual, expected in zip(outcome.actual.flatten().tolist(), stored, strict=True):
-            if actual != expected and not (math.isnan(actual) and math.isnan(expected)):
-                raise KernelError(
-                    f"a kernel for {name} on {device} failed its self-check: it gave {actual!r} "
-                    f"for {expected!r}; please report this, with the output of `mpbench doctor`"
-                )
+        _compare(outcome, name)
+
+
+def check_block_sums(plan: KernelPlan, launch: Launch, device: torch.device) -> None:
+    """Does the same for the kernel that sums blocks, on two blocks with a scale for each factor."""
+    arithmetic = plan.computes
+    assert isinstance(arithmetic, Arithmetic)
+    generator = random.Random(_SEED)
+    a_blocks, b_blocks = (
+        [_random_values(rows * _TERMS, target, generator, overflows) for overflows in (False, True)]
+        for rows, target in ((_ROWS, arithmetic.a), (_COLUMNS, arithmetic.b))
+    )
+    scales = [0.75, 5.0]
+    a, b = (
+        torch.tensor(blocks, dtype=torch.float32, device=device) for blocks in (a_blocks, b_blocks)
+    )
+    scale_tensor = _tensor(scales, device, torch.float64)
+    out = a.new_empty(_PRODUCT.out_shape)
+    job = contraction_job(plan, _PRODUCT, a, b, None, out, _SEED)
+    shared = pack_axes([])  # by all the rows, or all the columns
+    blocks = pack_axes([(len(scales), a.stride(0), b.stride(0), 1, 1)])
+    address, seed_step = scale_tensor.data_ptr(), 1
+    block_scales = BLOCK_SCALES(address, address, seed_step, shared, shared, shared, blocks)
+    launch(plan.lane.block_contraction(job, block_scales))
+
+    expected = torch.zeros(out.numel(), dtype=torch.float32, device="cpu")
+    for number, scale in enumerate(scales):
+        sums = _sums(a_blocks[number], b_blocks[number], None, arithmetic, _SEED + number)
+        expected += _tensor(sums, expected.device) * (scale * scale)
+    _compare(_Outcome(out, expected.tolist()), f"the blocks of {arithmetic.spec}")
+
+
+def _compare(outcome: _Outcome, name: str) -> None:
+    # A kernel stores float32, which rounds an int32 sum.
+    stored = _tensor(outcome.expected, torch.device("cpu")).tolist()
+    for actual, expected in zip(outcome.actual.flatten().tolist(), stored, strict=True):
+        if actual != expected and not (math.isnan(actual) and math.isnan(expected)):
+            raise KernelError(
+                f"a kernel for {name} on {outcome.actual.device} failed its self-check: it gave "
+                f"{actual!r} for {expected!r}; please report this, with the output of "
+                "`mpbench doctor`"
+            )
 
 
 def _tensor(
@@ -212,24 +254,23 @@ def _run_contraction(
     if isinstance(arithmetic.a, PackedFormat):
         a, b = _with_scales(a, generator), _with_scales(b, generator)
     bias = _random_values(_COLUMNS, arithmetic.bias, generator, overflows)
-    loops = Loops(
-        out_shape=(_ROWS, _COLUMNS),
-        batch=pack_axes([]),
-        rows=pack_axes([Axis(_ROWS, a=_TERMS, out=_COLUMNS)]),
-        columns=pack_axes([Axis(_COLUMNS, b=_TERMS, out=1, bias=1)]),
-        terms=pack_axes([Axis(_TERMS, a=1, b=1)]),
-    )
     # The job holds only addresses, so these names keep the tensors alive.
     a_tensor, b_tensor, bias_tensor = (_tensor(values, device) for values in (a, b, bias))
-    out = a_tensor.new_empty(loops.out_shape)
-    launch(contraction_job(plan, loops, a_tensor, b_tensor, bias_tensor, out, _SEED))
+    out = a_tensor.new_empty(_PRODUCT.out_shape)
+    launch(contraction_job(plan, _PRODUCT, a_tensor, b_tensor, bias_tensor, out, _SEED))
+    return _Outcome(out, _sums(a, b, bias, arithmetic, _SEED))
 
-    expected = []
+
+def _sums(
+    a: list[float], b: list[float], bias: list[float] | None, arithmetic: Arithmetic, seed: int
+) -> list[float]:
+    """Returns the reference's results for `_PRODUCT`."""
+    sums = []
     for index in range(_ROWS * _COLUMNS):
         row, column = divmod(index, _COLUMNS)
         pairs = [(a[row * _TERMS + k], b[column * _TERMS + k]) for k in range(_TERMS)]
-        expected.append(dot(pairs, bias[column], arithmetic, _SEED, index))
-    return _Outcome(out, expected)
+        sums.append(dot(pairs, bias[column] if bias else None, arithmetic, seed, index))
+    return sums
 
 
 def _as_coded(values: list[float], target: KernelFormat, is_input: bool) -> list[float]:

@@ -1,6 +1,6 @@
-"""Sums all the blocks of a product, scales them and adds them up, in one launch on the CPU.
+"""Sums all the blocks of a product, scales them and adds them up, in one launch.
 
-Its bits are those of one contraction for each block, which is how a GPU computes them.
+Its bits are those of one contraction for each block.
 """
 
 import ctypes
@@ -9,11 +9,9 @@ from functools import lru_cache
 from torch import Tensor
 
 from mpbench.kernels.arithmetic import Arithmetic
-from mpbench.kernels.cpu import CpuBackend
 from mpbench.kernels.jobs import contraction_job
-from mpbench.kernels.launch import backend_of
+from mpbench.kernels.launch import backend_of, plan_on
 from mpbench.kernels.layout import BLOCK_SCALES, Ints, Loops, contiguous_strides, pack_axes
-from mpbench.kernels.plans import contraction_plan
 from mpbench.ops.passes import SEEDS_PER_CALL, Pass
 from mpbench.ops.scales import Scaled
 
@@ -26,7 +24,7 @@ def applies(this_pass: Pass, a: Scaled, b: Scaled, within_block: int) -> bool:
     if spec.accumulator.unit or spec.table or spec.requant:
         return False
     is_short = a.elements.shape[within_block] <= _LONGEST_BLOCK
-    return is_short and this_pass.may_join_contractions(a.elements.device)
+    return is_short and this_pass.may_join_contractions
 
 
 def sum_blocks(
@@ -45,11 +43,9 @@ def sum_blocks(
     scales = BLOCK_SCALES.from_buffer_copy(template)
     scales.a, scales.b = a.scale.data_ptr(), b.scale.data_ptr()
     out = a.elements.new_empty(shape)
-    plan = contraction_plan(Arithmetic(a.format, b.format, this_pass.spec))
+    plan = plan_on(out.device, Arithmetic(a.format, b.format, this_pass.spec))
     job = contraction_job(plan, loops, a.elements, b.elements, None, out, this_pass.sum_seed(role))
-    backend = backend_of(out.device)
-    assert isinstance(backend, CpuBackend)
-    backend.sum_blocks(plan, job, scales)
+    backend_of(out.device).sum_blocks(plan, plan.lane.block_contraction(job, scales), out.device)
     return out
 
 

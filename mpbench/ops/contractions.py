@@ -109,8 +109,9 @@ class Intercepted(Pass):
         """False, since `compute` may pick outputs by their index."""
         return False
 
-    def may_join_contractions(self, device: torch.device) -> bool:
-        """Says no, since `compute` must see each."""
+    @property
+    def may_join_contractions(self) -> bool:
+        """False, since `compute` must see each."""
         return False
 
     def apply_scales(self, sums: Tensor, scales: Tensor) -> None:

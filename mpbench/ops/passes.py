@@ -16,8 +16,7 @@ from mpbench.formats import FLOAT32, FloatFormat, Format, Spec
 from mpbench.formats.float_format import FLOAT16
 from mpbench.formats.parse import format_with_key, spec_with_key
 from mpbench.kernels.arithmetic import Arithmetic
-from mpbench.kernels.cpu import CpuBackend
-from mpbench.kernels.launch import Operand, backend_of, contract
+from mpbench.kernels.launch import Operand, contract
 from mpbench.kernels.layout import Loops
 
 _ROLES = 4
@@ -77,9 +76,10 @@ class Pass:
         """Whether `contract` may get a contraction's outputs in any order."""
         return True
 
-    def may_join_contractions(self, device: torch.device) -> bool:
-        """Tells whether the CPU's shortcuts may take the place of calls to `contract`."""
-        return isinstance(backend_of(device), CpuBackend)
+    @property
+    def may_join_contractions(self) -> bool:
+        """Whether a shortcut may take the place of calls to `contract`."""
+        return True
 
     def operand(self, tensor: Tensor, role: int) -> Operand:
         """Returns a tensor whose format has no scales, as a kernel takes it."""

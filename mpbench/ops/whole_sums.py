@@ -1,6 +1,6 @@
 """Gives PyTorch's float32 kernels the integer sums that provably never round, such as int8/int32's.
 
-Those have no order, so any kernel gives the same bits, and PyTorch's are the fastest. A sum too
+Those have no order, so any kernel gives the same bits, and PyTorch's are a CPU's fastest. A sum too
 long for float32 is taken in parts, which are added in float64.
 """
 
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mpbench.formats import Format, KernelFormat, Scale, Spec
 from mpbench.kernels.arithmetic import Arithmetic
+from mpbench.kernels.launch import runs_cuda
 from mpbench.kernels.shortcuts import terms_exact_in_float32
 from mpbench.ops.conv_loops import Convolution
 from mpbench.ops.float32 import float32_kernel
@@ -25,7 +26,7 @@ def part_length(this_pass: Pass, a: Format, b: Format, terms: int, device: torch
     """Returns how many terms PyTorch may add at once, or 0 if the sums need our own kernel."""
     if a.block or b.block or Scale.ROW in (a.scale, b.scale):
         return 0
-    if not this_pass.may_join_contractions(device):
+    if runs_cuda(device) or not this_pass.may_join_contractions:
         return 0
     return _part_length(this_pass.spec, a.element, b.element, terms)
 

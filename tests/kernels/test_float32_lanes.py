@@ -107,7 +107,7 @@ def test_integer_sums_that_reach_their_ends_and_come_back(operand_bits, bits, wr
     expected = integer_sums(a, b, bits, wraps).float()
     a[3, 700] = expected[3] = math.nan
 
-    monkeypatch.setattr("mpbench.ops.passes.Pass.may_join_contractions", lambda *_: False)
+    monkeypatch.setattr("mpbench.ops.passes.Pass.may_join_contractions", False)
     assert_same_bits(mpbench.matmul(a, b, spec), expected)
     with emulated(None):
         assert_same_bits(mpbench.matmul(a, b, spec), expected)

@@ -1,4 +1,4 @@
-"""The kernels that find scales, and the CPU's shortcuts for scaled sums, against general paths."""
+"""The kernels that find scales, and the shortcuts for scaled sums, against general paths."""
 
 import pytest
 import torch
@@ -45,13 +45,13 @@ def layer_and_input(name, flavour):
     return layer, x
 
 
-def results_of(spec, name, flavour):
+def results_of(spec, name, flavour, device="cpu"):
     layer, x = layer_and_input(name, flavour)
-    x.requires_grad_()
-    model = mpbench.convert(layer, spec)
+    x = x.to(device).requires_grad_()
+    model = mpbench.convert(layer, spec).to(device)
     out = model(x)
-    out.backward(torch.randn(out.shape))
-    return [out.detach(), x.grad, model.weight.grad]
+    out.backward(torch.randn(out.shape).to(device))
+    return [out.detach().cpu(), x.grad.cpu(), model.weight.grad.cpu()]
 
 
 def counting(monkeypatch, module, name):
@@ -81,10 +81,20 @@ def test_a_shortcut_gives_the_bits_of_one_contraction_after_another(
         actual = results_of(spec, name, flavour)
         assert calls
         with monkeypatch.context() as patch:
-            patch.setattr(Pass, "may_join_contractions", lambda *_: False)
+            patch.setattr(Pass, "may_join_contractions", False)
             expected = results_of(spec, name, flavour)
         assert_all_same(actual, expected)
         assert [part.stride() for part in actual] == [part.stride() for part in expected]
+
+
+@pytest.mark.parametrize("name", ["strided", "depthwise", "few channels a group", "linear"])
+@pytest.mark.parametrize("spec", ["mxfp4/fp16", "int4@mxint8:sr/e5m10:sr:chunk3"])
+def test_cuda_sums_blocks_as_the_cpu_does(spec, name, device):
+    backend = EmulatedBackend(EmulatedCard()) if device == "cpu" else BACKENDS["cuda"]
+    for flavour in ("normal", "special"):
+        expected = results_of(spec, name, flavour)
+        with using_backend(device, backend):
+            assert_all_same(results_of(spec, name, flavour, device), expected)
 
 
 @pytest.mark.parametrize(
