@@ -7,7 +7,7 @@ from rich.console import Console
 
 from mpbench.cli.flags import Suite, with_suite_flags
 from mpbench.cli.studies import printed
-from mpbench.report.terminal import say
+from mpbench.report.terminal import say_wrapped
 from mpbench.suite.config import load_config
 from mpbench.suite.keys import SPREADING_KEYS
 
@@ -30,4 +30,4 @@ def accumulators(
 
     run = Run.check_for_study(config, models_by_flag=flags["models"] is not None)
     for study in printed(sizings(run, ProgressDisplay(Console(stderr=True)), samples)):
-        say(Console(), f"Saved {study.suite_path}, for `mpbench run`.", "dim")
+        say_wrapped(Console(), f"Saved {study.suite_path}, for `mpbench run`.", "dim")

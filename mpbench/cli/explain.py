@@ -7,7 +7,7 @@ from rich.console import Console
 
 from mpbench.cli.flags import Suite, with_suite_flags
 from mpbench.cli.studies import printed
-from mpbench.report.terminal import say
+from mpbench.report.terminal import say_wrapped
 from mpbench.suite.config import load_config
 from mpbench.suite.keys import SPREADING_KEYS
 
@@ -34,4 +34,4 @@ def explain(
     )
     messages = Console(stderr=True)
     for study in printed(explanations(run, ProgressDisplay(messages), samples), most_layers=top):
-        say(messages, f"Every layer is in {study.path}, and in `mpbench report`.", "dim")
+        say_wrapped(messages, f"Every layer is in {study.path}, and in `mpbench report`.", "dim")

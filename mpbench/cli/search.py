@@ -7,7 +7,7 @@ from rich.console import Console
 
 from mpbench.cli.flags import Suite, with_suite_flags
 from mpbench.cli.studies import printed
-from mpbench.report.terminal import say
+from mpbench.report.terminal import say_wrapped
 from mpbench.suite.config import load_config
 from mpbench.suite.keys import SPREADING_KEYS
 
@@ -45,6 +45,6 @@ def search(
     (study,) = printed([searched(run, ProgressDisplay(Console(stderr=True)), max_drop, cost)])
     if study.suite_path is None:
         if best_path(run).exists():
-            say(Console(), f"{best_path(run)} is from an earlier search.", "yellow")
+            say_wrapped(Console(), f"{best_path(run)} is from an earlier search.", "yellow")
         raise typer.Exit(NOTHING_FITS)
-    say(Console(), f"Saved {study.suite_path}, for `mpbench run`.", "dim")
+    say_wrapped(Console(), f"Saved {study.suite_path}, for `mpbench run`.", "dim")

@@ -15,7 +15,7 @@ from rich.progress import (
 from rich.table import Column
 from rich.text import Text
 
-from mpbench.report.terminal import printable, say
+from mpbench.report.terminal import printable, say_message
 from mpbench.suite.records import Cell, Record
 from mpbench.tasks.registry import find_task
 from mpbench.training.loop import Advance
@@ -64,8 +64,8 @@ class ProgressDisplay(Progress):
         self.update(self._cells_bar, total=cells, visible=True)
 
     def say(self, text: str) -> None:
-        """Prints one line above the bars."""
-        say(self.console, text)
+        """Prints a message above the bars."""
+        say_message(self.console, text)
 
     @contextmanager
     def working(self, what: str, total: int) -> Iterator[Advance]:

@@ -4,7 +4,6 @@ from itertools import groupby
 from textwrap import shorten
 
 from rich.console import Console
-from rich.text import Text
 
 from mpbench.analysis.findings import Finding
 from mpbench.report.captions import energy_notes, marks_in, run_notes
@@ -17,11 +16,12 @@ from mpbench.report.summary import ENERGY, Line, Summary
 from mpbench.report.terminal import (
     Grid,
     Legend,
-    column_widths,
     print_grid,
     print_legend,
-    printable,
+    print_pivot,
     say,
+    say_message,
+    say_wrapped,
     span,
 )
 from mpbench.tasks.base import Metric
@@ -37,16 +37,18 @@ def print_sections(console: Console, sections: list[Section], pivot: str | None 
         say(console, "No cell has a record yet.")
     if len(sections) > 1:
         warning = "These runs used different data or samples, so they are not compared."
-        say(console, warning, "yellow")
+        say_wrapped(console, warning, "yellow")
     for section in sections:
         if len(sections) > 1:
             console.print()
-            say(console, f"== {', '.join(section.runs)}: {section.rows[0].cell.dataset}", "bold")
+            say_wrapped(
+                console, f"== {', '.join(section.runs)}: {section.rows[0].cell.dataset}", "bold"
+            )
         summary = Summary(section.task, section.rows)
         grids = []
         if pivot:
             grids.append(summary.table(pivot))
-            _print_pivot(console, grids[0])
+            print_pivot(console, grids[0])
         else:
             figures = summary.telling_figures()
             for _, lines in groupby(summary.lines, lambda line: line.model):
@@ -73,11 +75,11 @@ def _print_explanations(
     if ENERGY.heading in headings or not has_energy:  # the notes then say why there is none
         notes += energy_notes(section)
     for note in notes:
-        console.print(Text(printable(note), "dim"))
+        say_wrapped(console, note, "dim")
     if steps := next_steps(summary):
         console.print()
         for step in steps:
-            console.print(Text(printable(f"Next: {step}")))
+            say_wrapped(console, f"Next: {step}")
 
 
 def _print_model(
@@ -89,7 +91,7 @@ def _print_model(
     grid = _grid_within_width(summary, lines, figures, console.width)
     print_grid(console, grid, [_style(summary, line) for line in lines])
     for remark in remarks_on(lines):
-        say(console, remark, "red")
+        say_message(console, remark, "red")
     return grid
 
 
@@ -126,21 +128,6 @@ def _remark(line: Line) -> str:
     return f"({shorten(line.notes, 300)})" if line.notes else ""
 
 
-def _print_pivot(console: Console, grid: Grid) -> None:
-    """Prints a wide table as several that fit the terminal, each with the first column."""
-    widths = column_widths([grid.headings, *grid.rows])
-    start = 1
-    while start < len(widths):
-        end = start + 1
-        while end < len(widths) and span(widths[:1] + widths[start : end + 1]) <= console.width:
-            end += 1
-        headings = grid.headings[:1] + grid.headings[start:end]
-        rows = [row[:1] + row[start:end] for row in grid.rows]
-        console.print()
-        print_grid(console, Grid(headings, rows, labels=1))
-        start = end
-
-
 def _style(summary: Summary, line: Line) -> str:
     """Chooses a line's colour, by how much it lost against the baseline."""
     if line.status != "ok":
@@ -155,13 +142,13 @@ def _style(summary: Summary, line: Line) -> str:
 
 def print_inputs(console: Console, model: str, inputs: InputColumns) -> None:
     """Prints a model's preprocessing, as the caption of a run's table gives it."""
-    console.print(Text(printable(f"{model}: {inputs}."), "dim"))
+    say_wrapped(console, f"{model}: {inputs}.", "dim")
 
 
 def print_finding(console: Console, finding: Finding, most_layers: int | None = None) -> None:
     """Prints a finding under its title. Of `explain`'s layers, it prints `most_layers`."""
     console.print()
-    say(console, finding.title, "bold")
+    say_wrapped(console, finding.title, "bold")
     _print_blocks(console, finding, most_layers)
 
 
@@ -170,9 +157,9 @@ def print_findings(console: Console, findings: list[Finding], sections: list[Sec
     rows = [row for section in sections for row in section.rows]
     for finding in findings:
         console.print()
-        say(console, heading_of(finding), "bold")
+        say_wrapped(console, heading_of(finding), "bold")
         if warning := mismatch(finding, rows):
-            console.print(Text(warning, "yellow"))
+            say_wrapped(console, warning, "yellow")
         _print_blocks(console, finding, _MOST_REPORTED_LAYERS)
 
 
@@ -188,4 +175,4 @@ def _print_blocks(console: Console, finding: Finding, most_layers: int | None) -
         elif isinstance(block, Flags):  # which must stay on one line
             say(console, f"  {block.text}", "bold")
         else:
-            console.print(Text(printable(block)))
+            say_wrapped(console, block)

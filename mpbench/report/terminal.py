@@ -10,7 +10,8 @@ from rich.console import Console
 from rich.text import Text
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
-_NARROWEST_LABEL = 14
+_NAME_JOINT = re.compile(r"(?<=[:/._+,@])")  # where a name that is too long is best broken
+_NARROWEST_LABEL = 12
 _GAP = "  "  # between columns
 
 
@@ -51,19 +52,57 @@ def say(console: Console, text: object, style: str = "") -> None:
     console.print(plain(text, style), soft_wrap=True)
 
 
-def print_grid(console: Console, grid: Grid, styles: list[str] | None = None) -> None:
-    """Prints a table, with a style for each row. Names that do not fit wrap, and numbers never do.
+def say_wrapped(console: Console, text: object, style: str = "", label: str = "") -> None:
+    """Prints a paragraph, beside any label. It breaks only at spaces, so paths stay whole."""
+    label = printable(label)
+    lines = _wrapped_at_spaces(printable(text), max(console.width - len(label), _NARROWEST_LABEL))
+    for number, line in enumerate(lines):
+        say(console, (" " * len(label) if number else label) + line, style)
 
-    It is laid out here because rich takes seconds over a long table.
+
+def say_message(console: Console, text: object, style: str = "") -> None:
+    """Prints a message. It wraps on a terminal, and in a log is one line that a search can find."""
+    if console.is_terminal:
+        say_wrapped(console, text, style)
+    else:
+        say(console, text, style)
+
+
+def print_grid(console: Console, grid: Grid, styles: list[str] | None = None) -> None:
+    """Prints a table, with a style for each row. Names that do not fit wrap; numbers never do."""
+    widths = _narrowed(_column_widths([grid.headings, *grid.rows]), grid.labels, console.width)
+    _print_at_widths(console, grid, widths, styles)
+
+
+def print_pivot(console: Console, grid: Grid) -> None:
+    """Prints a table whose headings are names, which wrap if it is too wide.
+
+    If it is still too wide, it goes on in further tables, each with the first column.
     """
-    headings = [printable(heading) for heading in grid.headings]
-    rows = [list(map(printable, row)) for row in grid.rows]
-    widths = _narrowed(column_widths([headings, *rows]), grid.labels, console.width)
+    widths = _column_widths([grid.headings, *grid.rows])
+    if span(widths) > console.width:
+        longest_parts = [max(_NAME_JOINT.split(heading), key=len) for heading in grid.headings]
+        widths[1:] = _column_widths([longest_parts, *grid.rows])[1:]
+    start = 1
+    while start < len(widths):
+        end = start + 1
+        while end < len(widths) and span(widths[:1] + widths[start : end + 1]) <= console.width:
+            end += 1
+        headings, *rows = (row[:1] + row[start:end] for row in [grid.headings, *grid.rows])
+        console.print()
+        _print_at_widths(console, Grid(headings, rows, labels=1), widths[:1] + widths[start:end])
+        start = end
+
+
+def _print_at_widths(
+    console: Console, grid: Grid, widths: list[int], styles: list[str] | None = None
+) -> None:
+    """Lays a table out here, because rich takes seconds over a long one."""
     text = Text()
-    for line in _lines_of(headings, widths, grid.labels):
+    for line in _lines_of(grid.headings, widths, grid.labels):
         text.append(line + "\n", "bold")
     text.append("-" * span(widths) + "\n", "dim")
-    for row, style in zip(rows, styles or [""] * len(rows), strict=True):
+    for row, style in zip(grid.rows, styles or [""] * len(grid.rows), strict=True):
         for line in _lines_of(row, widths, grid.labels):
             text.append(line + "\n", style)
     console.print(text, end="", soft_wrap=True)
@@ -72,10 +111,26 @@ def print_grid(console: Console, grid: Grid, styles: list[str] | None = None) ->
 def print_legend(console: Console, legend: Legend) -> None:
     """Prints each term with its meaning beside it, which wraps."""
     term_width = max(len(printable(term)) for term, _ in legend.rows)
-    widths = [term_width, max(console.width - term_width - len(_GAP), _NARROWEST_LABEL)]
-    for row in legend.rows:
-        for line in _lines_of(list(map(printable, row)), widths, labels=2):
-            say(console, line, "dim")
+    for term, meaning in legend.rows:
+        say_wrapped(console, meaning, "dim", label=printable(term).ljust(term_width) + _GAP)
+
+
+def wrapped_cell(text: str, width: int) -> list[str]:
+    """Breaks text at spaces, and a name that is still too long after its punctuation."""
+    if len(text) <= width:
+        return [text]
+    lines = []
+    for phrase in _wrapped_at_spaces(text, width):
+        lines.append("")
+        for part in _NAME_JOINT.split(phrase):
+            if lines[-1] and len(lines[-1] + part) > width:
+                lines.append("")
+            lines[-1] += part
+    return [piece for line in lines for piece in textwrap.wrap(line, width)]
+
+
+def _wrapped_at_spaces(text: str, width: int) -> list[str]:
+    return textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False) or [""]
 
 
 def _narrowed(widths: list[int], labels: int, limit: int) -> list[int]:
@@ -92,8 +147,7 @@ def _narrowed(widths: list[int], labels: int, limit: int) -> list[int]:
 def _lines_of(row: list[str], widths: list[int], labels: int) -> Iterator[str]:
     """Lays out one row, which takes several lines if a name wraps."""
     wrapped_cells = [
-        textwrap.wrap(cell, width) if len(cell) > width else [cell]
-        for cell, width in zip(row, widths, strict=True)
+        wrapped_cell(printable(cell), width) for cell, width in zip(row, widths, strict=True)
     ]
     for pieces in zip_longest(*wrapped_cells, fillvalue=""):
         aligned = [
@@ -103,9 +157,11 @@ def _lines_of(row: list[str], widths: list[int], labels: int) -> Iterator[str]:
         yield _GAP.join(aligned).rstrip()
 
 
-def column_widths(table: list[list[str]]) -> list[int]:
+def _column_widths(table: list[list[str]]) -> list[int]:
     """Measures the longest text in each column of some rows."""
-    return [max(1, *map(len, column)) for column in zip(*table, strict=True)]
+    return [
+        max(1, *(len(printable(text)) for text in column)) for column in zip(*table, strict=True)
+    ]
 
 
 def span(widths: list[int]) -> int:
