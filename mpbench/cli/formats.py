@@ -28,14 +28,15 @@ from mpbench.formats.product_tables import Circuit, Reading
 from mpbench.formats.registration import circuit_named
 from mpbench.formats.scaled_format import NAMED_SCALED
 from mpbench.report.precision_plot import print_precision_plot
-from mpbench.report.terminal import Grid, Legend, plain, print_grid, print_legend, say
+from mpbench.report.terminal import Grid, Legend, print_grid, print_legend, say_wrapped
 from mpbench.suite.config import load_definitions
 from mpbench.suite.keys import Definitions
 
 _EXAMPLES = ("e5m2", "e4m3", "e4m2", "binary8p4", "fixed8.4", "posit8", "hif8")
 _SUITE_SUFFIXES = (".yaml", ".yml")
-_HEADINGS = ["format", "bits", "largest", "normal", "step", "epsilon", "specials", "overflow"]
 _RANGE_MEANINGS = {
+    "format": "eXmY has X exponent bits and Y fraction bits, so fp16 is e5m10.",
+    "bits": "The width of one value, without any scale.",
     "largest": "The largest finite value.",
     "normal": "The smallest value that has full precision.",
     "step": "The smallest value above zero.",
@@ -44,6 +45,7 @@ _RANGE_MEANINGS = {
     "overflow": "What a value past the largest becomes.",
 }
 _ERROR_MEANINGS = {
+    "operands": "The integers that it multiplies.",
     "mean error": "The mean size of a product's error, over all pairs of codes.",
     "worst error": "The largest such error.",
     "bias": "The mean error with its sign.",
@@ -71,15 +73,6 @@ _GRAMMAR = (
     "Your own: --formats mine=-1,0,1 and --multipliers cheap=FILE, or a suite's keys.",
     "`mpbench formats SPEC` spells one out, and plots its formats' precision.",
 )
-_ERROR_HEADINGS = [
-    "multiplier",
-    "operands",
-    "mean error",
-    "worst error",
-    "bias",
-    "wrong %",
-    "power",
-]
 
 
 def formats(
@@ -122,9 +115,9 @@ def _print_overview(console: Console, definitions: Definitions) -> None:
     )
     console.print()
     for line in _GRAMMAR:
-        console.print(line, markup=False, highlight=False)
+        say_wrapped(console, line)
     if offered := installed(FORMAT_GROUP, MULTIPLIER_GROUP):
-        console.print(plain(f"From installed packages: {', '.join(sorted(offered))}."))
+        say_wrapped(console, f"From installed packages: {', '.join(sorted(offered))}.")
 
 
 def _print_items(console: Console, items: list[str], definitions: Definitions) -> None:
@@ -135,12 +128,12 @@ def _print_items(console: Console, items: list[str], definitions: Definitions) -
     plotted: dict[str, KernelFormat] = {}
     for text in expand_grid(item for item in items if circuits[item] is None):
         parsed = parse_spec(text)
-        say(console, text, "bold")
+        say_wrapped(console, text, "bold")
         for role, meaning in (_meanings(parsed) | _instruction_lines(text, parsed)).items():
-            say(console, f"  {role:<9} {meaning}")
+            say_wrapped(console, meaning, label=f"  {role:<9} ")
         warning = _overflow_warning(parsed)
         if warning:
-            say(console, f"  {warning}", "yellow")
+            say_wrapped(console, warning, "yellow", label="  ")
         ranges |= _formats_in(parsed)
         plotted |= _formats_to_plot(parsed)
         if table := parsed.table:
@@ -175,7 +168,7 @@ def _print_errors(
         figures += [f"{100 * errors.share_wrong:.2f}", "" if power is None else f"{power:g}"]
         rows.append([circuit.name, reading.operands_text(circuit.shape), *figures])
     console.print()
-    print_grid(console, Grid(_ERROR_HEADINGS, rows, labels=2))
+    print_grid(console, Grid(["multiplier", *_ERROR_MEANINGS], rows, labels=2))
     console.print()
     print_legend(console, Legend.of(_ERROR_MEANINGS))
 
@@ -284,7 +277,7 @@ def _as_named(stage: KernelFormat) -> KernelFormat:
 
 def _print_ranges(console: Console, ranges: dict[str, list[str]]) -> None:
     rows = [[name, *cells] for name, cells in ranges.items()]
-    print_grid(console, Grid(_HEADINGS, rows, labels=1))
+    print_grid(console, Grid(list(_RANGE_MEANINGS), rows, labels=1))
     meanings = dict(_RANGE_MEANINGS)
     if any(name.endswith("*") for name in ranges):
         meanings["*"] = "Marks a scaled format, whose figures are those before the scale."
@@ -295,26 +288,28 @@ def _print_ranges(console: Console, ranges: dict[str, list[str]]) -> None:
 def _range_cells(target: Format) -> list[str]:
     """Returns a format's cells in the table, for the headings after its name."""
     if target.is_opaque:
-        return [str(target.bits), *("" for _ in _HEADINGS[2:])]
+        return [str(target.bits), *[""] * (len(_RANGE_MEANINGS) - 2)]
     element = target.element
     if isinstance(element, TableFormat):
         has = {"inf": element.table.has_infinity, "NaN": element.table.has_nan}
         specials = " ".join(name for name in has if has[name])
-        sizes = [f"{element.largest:g}", "", f"{element.smallest:.3g}", ""]
+        sizes = [f"{element.largest:g}", "", _size_text(element.smallest), ""]
         return [str(target.bits), *sizes, specials, _overflow(element)]
-    step = _power_of_two(element.smallest)
+    step = _size_text(element.smallest)
     if element.exp == 1:  # whose step never changes
         sizes = [f"{element.largest:.10g}", "", step, ""]
     else:
-        normal, epsilon = _power_of_two(element.min_normal), f"2^{-element.man}"
+        normal, epsilon = _size_text(element.min_normal), f"2^{-element.man}"
         sizes = [f"{element.largest:g}", normal, step, epsilon]
     is_integer = isinstance(target, ScaledFormat) and target.is_integer
     specials = "" if is_integer else _SPECIALS[element.specials]
     return [str(target.bits), *sizes, specials, _overflow(element)]
 
 
-def _power_of_two(x: float) -> str:
-    return f"2^{math.log2(x):.0f}"
+def _size_text(size: float) -> str:
+    """Writes a power of two as one, and any other size to three digits."""
+    exponent = math.log2(size)
+    return f"2^{exponent:.0f}" if exponent.is_integer() else f"{size:.3g}"
 
 
 def _overflow(element: KernelFormat) -> str:

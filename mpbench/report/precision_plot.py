@@ -10,7 +10,7 @@ import numpy as np
 from rich.console import Console
 
 from mpbench.formats import KernelFormat, TableFormat
-from mpbench.report.terminal import say
+from mpbench.report.terminal import say, say_wrapped
 
 MOST_FORMATS = 12
 
@@ -58,7 +58,7 @@ def print_precision_plot(console: Console, formats: Mapping[str, KernelFormat]) 
     for name, profile in profiles.items():
         peak = round(max(profile.values()), 1)
         extent = f"2^{min(profile)} to 2^{max(profile) + 1}"
-        say(console, f"{name}: up to {peak:g}, within {extent}")
+        say_wrapped(console, f"{name}: up to {peak:g}, within {extent}")
         eighths = [_height(profile, binades, most_bits) for binades in columns]
         for row in reversed(range(_ROWS)):
             label = f"{most_bits} |" if row == _ROWS - 1 else "|"

@@ -89,7 +89,7 @@ def test_help_formats_and_report_do_not_import_torch(tmp_path):
 
 
 def test_formats_spells_a_spec_out(cli):
-    words = cli("formats", "e4m3fn/fp16:sr:chunk8").out
+    words = " ".join(cli("formats", "e4m3fn/fp16:sr:chunk8").out.split())
     assert all(part in words for part in ("exact", "stochastically", "runs of 8", "448", "2^-24"))
     for line in cli("formats").out.splitlines():
         assert len(line) <= 80

@@ -65,3 +65,10 @@ def test_warnings_of_overflow_know_tables_and_exact_sums(cli):
     assert "reaches 14400" in cli("formats", "int8/drum4/int14").out  # 120 * 120
     assert "reaches" not in cli("formats", "e5m2:scaled/exact,posit8/quire,w8a8/mitchell/int32").out
     assert "past the result's e5m10" in cli("formats", "e4m3fn:scaled/exact:out-fp16").out
+
+
+@pytest.mark.parametrize(
+    "specs", ["e4m3fn:scaled/h100,posit8/quire", "nvfp4,w4a8/int18:requant", "bf16:sr:nosub:sat"]
+)
+def test_a_spelled_out_spec_fits_80_columns(specs, cli):
+    assert max(map(len, cli("formats", specs).out.splitlines())) <= 80
