@@ -3,7 +3,14 @@
 import typer
 from rich.console import Console
 
-from mpbench.report.terminal import say
+from mpbench.report.terminal import Legend, print_legend, say_wrapped
+
+_MEANINGS = {
+    "kernel": "Code for one arithmetic, which is compiled on first use and cached.",
+    "Compiler": "Builds the kernels for the CPU.",
+    "Vectors": "The CPU's vector instructions that the kernels use.",
+    "NVRTC": "NVIDIA's compiler, which builds the kernels for a GPU.",
+}
 
 
 def doctor() -> None:
@@ -13,11 +20,13 @@ def doctor() -> None:
     console = Console()
     failed = False
     for diagnosis in examine():
-        line = f"{diagnosis.topic:<16}{diagnosis.text}"
+        topic = f"{diagnosis.topic:<15} "
         if diagnosis.fault:
-            say(console, f"FAIL {line}", "red")
+            say_wrapped(console, diagnosis.text, "red", label=f"FAIL {topic}")
             failed = True
         else:
-            say(console, f"ok   {line}")
+            say_wrapped(console, diagnosis.text, label=f"ok   {topic}")
+    console.print()
+    print_legend(console, Legend.of(_MEANINGS))
     if failed:
         raise typer.Exit(1)

@@ -106,7 +106,7 @@ def test_models_lists_all_three_libraries(cli):
 def test_doctor_checks_a_case_and_says_how_to_mend_a_fault(cli, monkeypatch):
     assert "equal the exact reference" in cli("doctor").out
     monkeypatch.setenv("CXX", "no-such-compiler")
-    assert "apt install g++" in cli("doctor", status=1).out
+    assert "apt install g++" in " ".join(cli("doctor", status=1).out.split())
 
 
 def test_bench_saves_its_figures_with_the_machine(cli, monkeypatch):
