@@ -3,8 +3,10 @@
 from typing import Annotated
 
 import typer
+from rich.console import Console
 
 from mpbench.errors import InputError
+from mpbench.report.terminal import say_wrapped
 
 
 def models(
@@ -21,4 +23,7 @@ def models(
     matching = list_models(wildcard)
     if not matching:
         raise InputError(f"no model matches {pattern!r}{nearest_model(pattern)}")
-    print("\n".join(map(str, matching)))
+    print("\n".join(map(str, matching)), flush=True)
+    # On stderr, so that a pipe gets the names alone.
+    hint = "Give these to --models. A prefix is the model's library; one with none is built in."
+    say_wrapped(Console(stderr=True), hint, "dim")
