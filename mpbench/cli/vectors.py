@@ -8,9 +8,15 @@ from rich.console import Console
 
 from mpbench.cli.flags import Suite, with_suite_flags
 from mpbench.exporting.vectors.folder import MANIFEST, check_folder
-from mpbench.report.terminal import Grid, print_grid, say
+from mpbench.report.terminal import Grid, Legend, print_grid, print_legend, say_wrapped
 from mpbench.suite.config import load_config
 from mpbench.suite.keys import SPREADING_KEYS
+
+_COLUMNS = {
+    "folder": "Holds the codes (bit patterns) of one call of the layer of that name.",
+    "input": "The shape of the layer's input, as in samples x channels x rows x columns.",
+    "output": "The shape of the output that the hardware must match.",
+}
 
 
 @with_suite_flags("out", *SPREADING_KEYS)
@@ -57,10 +63,13 @@ def vectors(
         [layer.folder.name, _shape_text(layer.input_shape), _shape_text(layer.output_shape)]
         for layer in layers
     ]
-    print_grid(console, Grid(["folder", "input", "output"], rows, labels=1))
+    print_grid(console, Grid(list(_COLUMNS), rows, labels=1))
+    console.print()
+    print_legend(console, Legend.of(_COLUMNS))
+    console.print()
     for note in notes:
-        say(console, note)
-    say(console, f"Saved {out / MANIFEST}, which describes each folder's files.")
+        say_wrapped(console, note)
+    say_wrapped(console, f"Saved {out / MANIFEST}, which describes each folder's files.")
 
 
 def _shape_text(shape: tuple[int, ...]) -> str:
