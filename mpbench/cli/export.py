@@ -9,9 +9,15 @@ from rich.console import Console
 
 from mpbench.cli.flags import Suite, with_suite_flags
 from mpbench.exporting.destination import check_destination
-from mpbench.report.terminal import say
+from mpbench.report.terminal import Legend, print_legend, say_wrapped
 from mpbench.suite.config import load_config
 from mpbench.suite.keys import SPREADING_KEYS
+
+_INPUT_MEANINGS = {
+    "crop": "The share of a resized image's side that is kept.",
+    "mean": "What to subtract from each channel, with pixels from 0 to 1.",
+    "std": "What to divide each channel by after that.",
+}
 
 
 @with_suite_flags("out", *SPREADING_KEYS)
@@ -40,7 +46,13 @@ def export(
         notes = export_run(run, out, display)
     console = Console()
     model = run.plans[0].model
-    say(console, f"{model.label}: {InputColumns.of(asdict(model.preprocessing))}.")
+    inputs = str(InputColumns.of(asdict(model.preprocessing)))
+    say_wrapped(console, f"{model.label}: {inputs}.")
+    if meanings := {term: text for term, text in _INPUT_MEANINGS.items() if f", {term} " in inputs}:
+        console.print()
+        print_legend(console, Legend.of(meanings))
+        console.print()
     for note in notes:
-        say(console, note)
-    say(console, f"Saved {out}, {out.stat().st_size:,} bytes")
+        say_wrapped(console, note)
+    contents = f"{model.label} in {run.plans[0].entries[-1].label}"
+    say_wrapped(console, f"Saved {out}, {out.stat().st_size:,} bytes: {contents}.")
