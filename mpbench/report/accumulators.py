@@ -3,10 +3,10 @@
 from mpbench.analysis.findings import AccumulatorFinding
 from mpbench.analysis.layer_sums import LayerSums
 from mpbench.report.definitions import definitions_of
+from mpbench.report.phrases import listed
 from mpbench.report.terminal import Grid, Legend
 
 _HEADINGS = ["layer", "terms", "largest", "bound", "seen", "safe", "spec", "overflows"]
-_MOST_NAMES = 6
 _MOST_DIGITS = 9
 
 
@@ -119,9 +119,7 @@ def _conclusion(layers: list[LayerSums]) -> str:
 
 
 def _listed(names: list[str]) -> str:
-    distinct = [name or "(model)" for name in dict.fromkeys(names)]
-    listed = ", ".join(distinct[:_MOST_NAMES])
-    return f"{listed} and {len(distinct) - _MOST_NAMES} more" if distinct[_MOST_NAMES:] else listed
+    return listed(name or "(model)" for name in names)
 
 
 def _counted(count: int, noun: str) -> str:

@@ -1,9 +1,9 @@
 """The sentences under a table: what it measured, and what its marks mean."""
 
-from collections import Counter
 from textwrap import shorten
 
 from mpbench.report.method_captions import method_captions, next_steps
+from mpbench.report.phrases import commonest_text, grouped, listed, named_by_format
 from mpbench.report.rows import LARGEST_SPREAD, Row
 from mpbench.report.sections import Section
 from mpbench.report.summary import (
@@ -81,10 +81,10 @@ def _measurement(section: Section) -> str:
 def energy_notes(section: Section) -> list[str]:
     """Says what the energy is, and where its figures are from."""
     priced = [row for row in section.rows if row.energy_uj is not None]
-    unpriced = next((row for row in section.rows if row.no_price), None)
+    unpriced = [row for row in section.rows if row.no_price]
     if not priced:
-        if unpriced and unpriced.energy_source != BUILT_IN.source:
-            return [f"There is no estimate of energy: {unpriced.no_price}."]
+        if unpriced and unpriced[0].energy_source != BUILT_IN.source:
+            return [f"There is no estimate of energy: {unpriced[0].no_price}."]
         return []
     sources = list(dict.fromkeys(row.energy_source for row in priced))
     sentences = [
@@ -96,9 +96,11 @@ def energy_notes(section: Section) -> list[str]:
     if any(_is_integer_without_sum(row) for row in priced):
         sentences.append("Integers with no sum of their own are charged a 32-bit integer add.")
     if unpriced:
+        where = unpriced[0].cell.format
+        if (count := len({row.cell.format for row in unpriced})) > 1:
+            where = f"{count} formats, such as {where}"
         sentences.append(
-            f"It is empty in {unpriced.cell.format}: {unpriced.no_price}; "
-            "the energy option takes yours."
+            f"It is empty in {where}: {unpriced[0].no_price}; the energy option takes yours."
         )
     return [" ".join(sentences)]
 
@@ -109,7 +111,7 @@ def _is_integer_without_sum(row: Row) -> bool:
 
 
 def _preprocessing(lines: list[Line]) -> list[str]:
-    return _grouped([(line.model, str(line.first.inputs)) for line in lines])
+    return _sentences([(line.model, str(line.first.inputs)) for line in lines], "model")
 
 
 def _settings(lines: list[Line]) -> list[str]:
@@ -118,24 +120,14 @@ def _settings(lines: list[Line]) -> list[str]:
     for line in lines:
         cell = line.first.cell
         described.append((line, cell.arithmetic.describe_settings(cell.mode == "train")))
-    variants = {(line.format, settings) for line, settings in described}
-    variant_counts = Counter(name for name, _ in variants)
-    named = []
-    for line, settings in described:
-        name = line.format
-        if variant_counts[line.format] > 1:
-            name = f"{line.model} in {line.format}"
-        if settings:
-            named.append((name, settings))
-    return _grouped(named)
+    return _sentences(named_by_format(described), "format")
 
 
-def _grouped(descriptions: list[tuple[str, str]]) -> list[str]:
+def _sentences(described: list[tuple[str, str]], noun: str) -> list[str]:
     """Makes a sentence "a, b: description." of the names that share each description."""
-    names_by_text: dict[str, dict[str, None]] = {}
-    for name, text in descriptions:
-        names_by_text.setdefault(text, {})[name] = None
-    return [
-        f"{shorten(', '.join(names), 100)}: {shorten(text, 200)}."
-        for text, names in names_by_text.items()
-    ]
+    groups = grouped(described)
+    commonest = commonest_text(groups)
+    subjects = {text: listed(names) for text, names in groups.items() if text and text != commonest}
+    if commonest:
+        subjects[commonest] = f"Every other {noun}" if subjects else f"Every {noun}"
+    return [f"{subject}: {shorten(text, 200)}." for text, subject in subjects.items()]

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Iterable
-from textwrap import shorten
 
 from mpbench.errors import InputError
 from mpbench.formats import parse_spec
+from mpbench.report.phrases import FEW_NAMES, listed
 from mpbench.report.summary import Line, Summary
 from mpbench.suite.columns import BASELINE, DIRECT_CAST
 
@@ -51,6 +51,13 @@ def _direct_casts(summary: Summary) -> str | None:
     if summary.methods == [DIRECT_CAST]:
         return f"Every format is a direct cast: {_MEANING}."
     if casts := [line for line in summary.lines if line.method == DIRECT_CAST]:
+        others = [line for line in summary.lines if line.method not in ("", DIRECT_CAST)]
+        if (
+            len({line.format for line in others})
+            <= FEW_NAMES
+            < len({line.format for line in casts})
+        ):
+            return f"Every format but {_formats(others)} is a direct cast: {_MEANING}."
         return f"{_formats(casts)}: direct cast, in which {_MEANING}."
     if len(summary.methods) == 1 and summary.lines[0].first.cell.mode != "train":
         return f"No format is a direct cast; each is {summary.methods[0]}."
@@ -111,4 +118,4 @@ def _rounded_gradients(lines: list[Line]) -> str | None:
 
 
 def _formats(lines: Iterable[Line]) -> str:
-    return shorten(", ".join(dict.fromkeys(line.format for line in lines)), 100)
+    return listed(line.format for line in lines)

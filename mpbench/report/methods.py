@@ -6,6 +6,7 @@ from pathlib import PurePath
 
 from mpbench.formats.native import NATIVE_TYPES
 from mpbench.report.cheapest import is_baseline
+from mpbench.report.phrases import commonest_text, grouped, listed, named_by_format
 from mpbench.report.rows import Row
 from mpbench.report.sections import Section
 from mpbench.report.summary import Line, Summary
@@ -13,7 +14,6 @@ from mpbench.suite.columns import DIRECT_CAST
 from mpbench.tasks.statistics import SIGNIFICANCE
 
 _MOST_NAMES = 24
-_FEW_NAMES = 4
 _LIBRARIES = {
     "mpbench": "mpbench",
     "torch": "PyTorch",
@@ -65,9 +65,8 @@ def what_was_run(section: Section) -> str:
     models = _counted((cell.model for cell in cells), "model")
     formats = _counted((cell.format for cell in cells), "format")
     verb = "trained and evaluated" if cells[0].mode == "train" else "evaluated"
-    text = f"This run {verb} {models} in {formats}, on {_data(section)}."
-    if len(section.runs) > 1:
-        text = text.replace("This run", "These runs", 1)
+    subject = "These runs" if len(section.runs) > 1 else "This run"
+    text = f"{subject} {verb} {models} in {formats}, on {_data(section)}."
     for status, count in Counter(row.status for row in section.rows).items():
         if status != "ok":
             text += f" {count} of the {len(cells)} results {status}."
@@ -104,10 +103,10 @@ def _arithmetic(lines: list[Line]) -> list[str]:
         )
         if compared[0].first.cell.mode == "train":
             sentences.append("The backward pass was simulated too, unless its setting is fp32.")
-    datapaths = _shortened(_grouped((line.format, _datapath(line)) for line in compared))
+    datapaths = _shortened(grouped((line.format, _datapath(line)) for line in compared))
     sentences += [f"In {names}, {text}." for text, names in datapaths.items()]
     settings = [(line, _settings(line.first)) for line in compared]
-    return [*sentences, _for_each("Further settings", _named(settings))]
+    return [*sentences, _for_each("Further settings", named_by_format(settings))]
 
 
 def _settings(row: Row) -> str:
@@ -145,7 +144,7 @@ def _weights(lines: list[Line]) -> list[str]:
         if not is_baseline(line):
             described.append((line, method))
     training = [(line.model, _training(line.first)) for line in lines]
-    return [_for_each("Weights", _named(described)), _for_each("Training", training)]
+    return [_for_each("Weights", named_by_format(described)), _for_each("Training", training)]
 
 
 def _training(row: Row) -> str:
@@ -175,7 +174,7 @@ def _preprocessing(row: Row) -> str:
 
 def _calibration(lines: list[Line]) -> str:
     described = [(line, str(line.first.values["calibration"] or "")) for line in lines]
-    return _for_each("Calibration", _named(described)) or "No format was calibrated."
+    return _for_each("Calibration", named_by_format(described)) or "No format was calibrated."
 
 
 def _statistics(summary: Summary, rows: list[Row]) -> str:
@@ -223,18 +222,9 @@ def _seeds(rows: list[Row]) -> str:
     return f", and figures are means over seeds {_listed(seeds)}"
 
 
-def _named(described: list[tuple[Line, str]]) -> list[tuple[str, str]]:
-    """Names each line by its format, and by its model too where the models' texts differ."""
-    variants = Counter(name for name, _ in {(line.format, text) for line, text in described})
-    return [
-        (line.format if variants[line.format] == 1 else f"{line.model} in {line.format}", text)
-        for line, text in described
-    ]
-
-
 def _for_each(topic: str, described: list[tuple[str, str]]) -> str:
     """Makes one sentence of the names' texts, and names none if all have the same text."""
-    groups = _grouped(described)
+    groups = grouped(described)
     if list(groups) in ([], [""]):
         return ""
     if len(groups) == 1:
@@ -245,20 +235,11 @@ def _for_each(topic: str, described: list[tuple[str, str]]) -> str:
 
 def _shortened(groups: dict[str, list[str]]) -> dict[str, str]:
     """Lists each text's names. If every name has a text, a long list goes last as "the others"."""
-    listed = {text: _listed(names) for text, names in groups.items()}
-    commonest = max(groups, key=lambda text: len(groups[text]), default="")
-    if "" not in groups and len(groups.get(commonest, [])) > _FEW_NAMES:
-        del listed[commonest]
-        listed[commonest] = "the others" if listed else "all of them"
-    return listed
-
-
-def _grouped(described: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
-    """Lists the names that share each text."""
-    groups: dict[str, list[str]] = {}
-    for name, text in dict.fromkeys(described):
-        groups.setdefault(text, []).append(name)
-    return groups
+    commonest = commonest_text(groups)
+    names_by_text = {text: _listed(names) for text, names in groups.items() if text != commonest}
+    if commonest:
+        names_by_text[commonest] = "the others" if names_by_text else "all of them"
+    return names_by_text
 
 
 def _counted(names: Iterable[str], noun: str) -> str:
@@ -270,5 +251,5 @@ def _counted(names: Iterable[str], noun: str) -> str:
 
 def _listed(names: list[str]) -> str:
     if len(names) > _MOST_NAMES:
-        names = [*names[:_MOST_NAMES], f"{len(names) - _MOST_NAMES} more"]
+        return listed(names, _MOST_NAMES)
     return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else names[0]

@@ -119,3 +119,23 @@ def test_a_figure_or_a_fragment_replaces_only_its_own(kind, cli):
     assert f"{mine.name} is not a" in cli(*flags, status=2).err
     assert mine.read_bytes() == contents
     assert not others[0].exists()
+
+
+def changed(report, change):
+    """Gives a report of one section, with `change` applied to each row."""
+    (section,) = report.sections
+    return Report([replace(section, rows=list(map(change, section.rows)))], [])
+
+
+def test_the_notes_on_many_models_and_formats_leave_no_name_in_doubt():
+    def with_exceptions(row):
+        method = "ptq" if row.cell.format == "f0" else "direct cast"
+        inputs = replace(row.inputs, crop_pct=0.5 if row.cell.model == "m7" else 1)
+        return replace(row, inputs=inputs, measurements=replace(row.measurements, method=method))
+
+    results = [(f"m{i}", f"f{j}", 8, 32, -1, 0.5, "ok") for i in range(8) for j in range(20)]
+    (chapter,) = changed(report_of(*results), with_exceptions).chapters
+    notes = " ".join(chapter.captions)
+    assert "m7: 1x28x28 images, crop 0.5" in notes
+    assert "Every other model: 1x28x28 images, crop 1" in notes
+    assert "Every format but f0 is a direct cast" in notes
