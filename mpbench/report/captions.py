@@ -67,15 +67,14 @@ def marks_in(lines: list[Line]) -> dict[str, str]:
 
 def _measurement(section: Section) -> str:
     """Says what was measured, as in "Evaluated on 1,000 samples of mnist"."""
-    row = max(section.rows, key=lambda row: row.measurements.samples or 0)
     verb = "Evaluated"
-    if row.cell.mode == "train":
+    if section.trains:
         methods = [row.measurements.method for row in section.rows if row.measurements.method]
         fine_tunes = bool(methods) and all(FINE_TUNED in method for method in methods)
         verb = f"{'Fine-tuned' if fine_tunes else 'Trained'} in each format, then evaluated"
-    size = f"{row.measurements.samples:,} samples of " if row.measurements.samples else ""
+    size = f"{section.samples:,} samples of " if section.samples else ""
     ending = f"; {section.task.caption}" if section.task.caption else ""
-    return f"{verb} on {size}{row.cell.dataset}{ending}."
+    return f"{verb} on {size}{section.rows[0].cell.dataset}{ending}."
 
 
 def energy_notes(section: Section) -> list[str]:

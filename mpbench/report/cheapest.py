@@ -1,18 +1,12 @@
 """Finds each model's cheapest format that is within noise of float32."""
 
 from mpbench.formats.costs import MeanBits
-from mpbench.report.summary import Line, Summary
+from mpbench.report.summary import Line, Summary, lines_by_model
 from mpbench.report.terminal import Grid
-from mpbench.suite.columns import BASELINE
 
 CHEAPEST_TITLE = "The cheapest format within noise"
 OPERAND_BITS = "operand bits"
 BY_MAC_BITS = "fewest bits a MAC"
-
-
-def is_baseline(line: Line) -> bool:
-    """Tells whether a line is float32's, even if a report has added its folder to the name."""
-    return line.format.partition(" (")[0] == BASELINE
 
 
 def bits_of(line: Line) -> MeanBits | None:
@@ -31,9 +25,7 @@ def operand_bits(bits: MeanBits) -> float:
 
 def cheapest_table(summary: Summary) -> Grid:
     """Lays out a row for each model, which `cheapest_caption` explains."""
-    by_model: dict[str, list[Line]] = {}
-    for line in summary.lines:
-        by_model.setdefault(line.model, []).append(line)
+    by_model = lines_by_model(summary.lines)
     rows = [[model, *_choice(summary, lines)] for model, lines in by_model.items()]
     figures = [OPERAND_BITS, "sum bits", summary.headline.heading, summary.gap.heading]
     headings = ["model", "format", *figures, BY_MAC_BITS]
@@ -55,7 +47,7 @@ def cheapest_caption(summary: Summary, table: Grid) -> str:
 
 def _choice(summary: Summary, lines: list[Line]) -> list[str]:
     """Gives the cells that follow one model's name."""
-    compared = [line for line in lines if not is_baseline(line) and summary.drop(line) is not None]
+    compared = [line for line in lines if not line.is_baseline and summary.drop(line) is not None]
     holding = [
         (line, bits) for line in compared if _holds(summary, line) and (bits := bits_of(line))
     ]

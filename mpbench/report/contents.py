@@ -60,8 +60,7 @@ class Report:
     def chapters(self) -> list[Chapter]:
         """A chapter for each section."""
         stems = [
-            data_name(section) + ("-trained" if section.rows[0].cell.mode == "train" else "")
-            for section in self.sections
+            data_name(section) + ("-trained" if section.trains else "") for section in self.sections
         ]
         named = zip(self.sections, file_names(stems), section_titles(self.sections), strict=True)
         return [self._chapter(section, name, title) for section, name, title in named]

@@ -12,7 +12,7 @@ from math import ceil
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
-from mpbench.report.cheapest import bits_of, is_baseline, operand_bits
+from mpbench.report.cheapest import bits_of, operand_bits
 from mpbench.report.drawing import Plot, axis_label, short_label
 from mpbench.report.ranked_plots import LEGEND, ROW_INCHES, RankedPoint, draw_ranked
 from mpbench.report.summary import ENERGY, MULTIPLIER_ERROR, MULTIPLIER_POWER, Line, Summary
@@ -96,7 +96,7 @@ def _draw(summary: Summary, costs: _Costs) -> Figure:
         shown_cost = float(text.replace(",", ""))  # so that costs that look equal rank as equal
         point = RankedPoint(short_label(line.format), shown_cost, text, value or 0, margin or 0)
         panels.setdefault(line.model, []).append(point)
-    baselines = {line.model: line for line in summary.lines if is_baseline(line)}
+    baselines = {line.model: line for line in summary.lines if line.is_baseline}
 
     columns = min(len(panels), 2 if len(panels) <= 6 else 3)
     rows = ceil(len(panels) / columns)

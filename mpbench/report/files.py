@@ -75,11 +75,10 @@ def as_markdown(report: Report) -> str:
 
 def _findings_as_markdown(findings: list[Finding], sections: list[Section]) -> str:
     """Returns Markdown with each finding's tables and sentences."""
-    rows = [row for section in sections for row in section.rows]
     lines = []
     for finding in findings:
         lines += ["", f"## {_markdown(heading_of(finding))}"]
-        if warning := mismatch(finding, rows):
+        if warning := mismatch(finding, sections):
             lines += ["", _markdown(warning)]
         for block in blocks_of(finding):
             if isinstance(block, Grid):

@@ -17,7 +17,7 @@ from mpbench.analysis.findings import (
 )
 from mpbench.report.accumulators import accumulator_blocks
 from mpbench.report.definitions import definitions_of
-from mpbench.report.rows import Row
+from mpbench.report.sections import Section
 from mpbench.report.terminal import Grid, Legend, cost_text
 from mpbench.tasks.statistics import SIGNIFICANCE
 
@@ -87,8 +87,8 @@ def heading_of(finding: Finding) -> str:
     return f"{finding.kind.title()}: {finding.title}"
 
 
-def mismatch(finding: Finding, rows: list[Row]) -> str | None:
-    """Warns of a finding that may not share its data and weights with any of the rows.
+def mismatch(finding: Finding, sections: list[Section]) -> str | None:
+    """Warns of a finding that may not share its data and weights with any row of the results.
 
     It returns the warning's text, or None if there is nothing to warn of.
     """
@@ -97,6 +97,7 @@ def mismatch(finding: Finding, rows: list[Row]) -> str | None:
         return (
             "Its data and weights are unknown: an older mpbench made it. Run it again to be sure."
         )
+    rows = [row for section in sections for row in section.rows]
     if not rows:
         return None
     same_samples = [row for row in rows if row.cell.sample_id == origin.sample_id]

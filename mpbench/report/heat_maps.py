@@ -6,9 +6,16 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import Normalize, PowerNorm
 
-from mpbench.report.cheapest import is_baseline
 from mpbench.report.drawing import Plot, plot, short_label
-from mpbench.report.summary import NOISE_MARK, NOISY_TIMING_MARK, SHARED_MARK, Line, Summary
+from mpbench.report.summary import (
+    NOISE_MARK,
+    NOISY_TIMING_MARK,
+    SHARED_MARK,
+    SLOWDOWN,
+    THROUGHPUT,
+    Line,
+    Summary,
+)
 from mpbench.report.terminal import printable
 
 _DARKEST_DROP = 50  # percentage points below fp32
@@ -29,7 +36,7 @@ def loss_map(summary: Summary, lines: list[Line], note: str) -> Plot:
         drop = summary.drop(line)
         if line.figures[headline.name] is None:
             entries.append((line, line.status.partition(" ")[0], None))
-        elif drop is None or is_baseline(line):
+        elif drop is None or line.is_baseline:
             entries.append((line, f"({summary.text(line, headline)})", None))
         else:
             entries.append((line, _marks_last(summary.text(line, summary.gap)), max(drop, 0)))
@@ -57,9 +64,9 @@ def loss_map(summary: Summary, lines: list[Line], note: str) -> Plot:
 
 def throughput_map(summary: Summary, lines: list[Line], note: str) -> Plot:
     """Draws each line's samples a second. `note` ends the caption."""
-    (speed,) = (figure for figure in summary.figures if figure.name == "samples_per_sec")
     entries = [
-        (line, _marks_last(summary.text(line, speed)), line.figures["slowdown"]) for line in lines
+        (line, _marks_last(summary.text(line, THROUGHPUT)), line.figures[SLOWDOWN.name])
+        for line in lines
     ]
     caption = (
         "The simulation's throughput, in samples a second, which is not that of hardware built for "

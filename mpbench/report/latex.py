@@ -92,9 +92,8 @@ def _chapter_parts(chapter: Chapter, pivot: str | None) -> Iterator[tuple[str, s
 
 
 def _finding_parts(report: Report) -> Iterator[tuple[str, str]]:
-    rows = [row for section in report.sections for row in section.rows]
     for finding, name in zip(report.findings, report.finding_names, strict=True):
-        caption = f"{heading_of(finding)}. {mismatch(finding, rows) or ''}".strip()
+        caption = f"{heading_of(finding)}. {mismatch(finding, report.sections) or ''}".strip()
         grids = [block for block in blocks_of(finding) if isinstance(block, Grid)]
         grids = [grid for grid in grids if grid.rows and not isinstance(grid, Legend)]
         for number, grid in enumerate(grids, 1):

@@ -31,7 +31,7 @@ def next_steps(summary: Summary) -> list[str]:
     if to_fit:
         sentences.append(
             f"Post-training steps may win back what is lost in {_formats(to_fit)}: "
-            f"add +ptq in the grid, as in {_grid_entry(to_fit[0])}+ptq."
+            f"add +ptq in the grid, as in {to_fit[0].entry}+ptq."
         )
     if with_narrow_sums:
         sentences.append(
@@ -41,8 +41,8 @@ def next_steps(summary: Summary) -> list[str]:
     if to_explain:
         worst = max(to_explain, key=lambda line: summary.drop(line) or 0)
         sentences.append(
-            f"To find why {worst.model} loses accuracy in {_grid_entry(worst)}, and a remedy, give "
-            f"mpbench explain this run's settings with --grid {_grid_entry(worst)}."
+            f"To find why {worst.model} loses accuracy in {worst.entry}, and a remedy, give "
+            f"mpbench explain this run's settings with --grid {worst.entry}."
         )
     return sentences
 
@@ -68,19 +68,14 @@ def _may_gain_from_ptq(summary: Summary, line: Line) -> bool:
     """Tells whether `+ptq` suits a direct cast, unless the table has it already."""
     if line.method != DIRECT_CAST or not _suits_ptq(line):
         return False
-    fitted = line.model, f"{line.format}+ptq"
-    return all((other.model, other.format) != fitted for other in summary.lines)
+    fitted = line.model, f"{line.entry}+ptq"
+    return all((other.model, other.entry) != fitted for other in summary.lines)
 
 
 def _can_be_explained(line: Line) -> bool:
     """Tells whether `explain` takes a line. It needs a spec, and in training takes no steps."""
     cell = line.first.cell
     return cell.arithmetic.is_simulated and not (cell.mode == "train" and "+" in cell.format)
-
-
-def _grid_entry(line: Line) -> str:
-    """Gives a line's format without the folder that a report may have added."""
-    return line.format.partition(" ")[0]
 
 
 def _has_lost(summary: Summary, line: Line) -> bool:

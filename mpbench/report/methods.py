@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from pathlib import PurePath
 
 from mpbench.formats.native import NATIVE_TYPES
-from mpbench.report.cheapest import is_baseline
 from mpbench.report.phrases import commonest_text, grouped, listed, named_by_format
 from mpbench.report.rows import Row
 from mpbench.report.sections import Section
@@ -41,9 +40,9 @@ def section_titles(sections: list[Section]) -> list[str]:
     titles = []
     for section in sections:
         title = data_name(section)
-        if samples := _samples(section):
-            title += f", {samples:,} samples"
-        if section.rows[0].cell.mode == "train":
+        if section.samples:
+            title += f", {section.samples:,} samples"
+        if section.trains:
             title += ", trained in each format"
         titles.append(title)
     titles = _told_apart(titles, [", ".join(section.runs) for section in sections])
@@ -64,7 +63,7 @@ def what_was_run(section: Section) -> str:
     cells = [row.cell for row in section.rows]
     models = _counted((cell.model for cell in cells), "model")
     formats = _counted((cell.format for cell in cells), "format")
-    verb = "trained and evaluated" if cells[0].mode == "train" else "evaluated"
+    verb = "trained and evaluated" if section.trains else "evaluated"
     subject = "These runs" if len(section.runs) > 1 else "This run"
     text = f"{subject} {verb} {models} in {formats}, on {_data(section)}."
     for status, count in Counter(row.status for row in section.rows).items():
@@ -94,7 +93,7 @@ def methods(section: Section, summary: Summary) -> str:
 
 
 def _arithmetic(lines: list[Line]) -> list[str]:
-    compared = [line for line in lines if not is_baseline(line)]
+    compared = [line for line in lines if not line.is_baseline]
     sentences = ["The baseline, fp32, is the unchanged model in PyTorch's float32."]
     if any(line.first.cell.arithmetic.is_simulated for line in compared):
         sentences.append(
@@ -141,7 +140,7 @@ def _weights(lines: list[Line]) -> list[str]:
             method = "rounded as they were (a direct cast)"
         elif method == "ptq":
             method = "fitted to the format by the post-training steps of +ptq"
-        if not is_baseline(line):
+        if not line.is_baseline:
             described.append((line, method))
     training = [(line.model, _training(line.first)) for line in lines]
     return [_for_each("Weights", named_by_format(described)), _for_each("Training", training)]
@@ -206,13 +205,9 @@ def _versions(rows: list[Row]) -> str:
     return f"The software was {_listed(versions)}{device}."
 
 
-def _samples(section: Section) -> int:
-    return max(row.measurements.samples or 0 for row in section.rows)
-
-
 def _data(section: Section) -> str:
-    samples = _samples(section)
-    return f"{samples:,} samples of {data_name(section)}" if samples else data_name(section)
+    name = data_name(section)
+    return f"{section.samples:,} samples of {name}" if section.samples else name
 
 
 def _seeds(rows: list[Row]) -> str:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from html import escape
-from itertools import groupby
 from typing import Any, Self
 
 from mpbench.analysis.findings import Finding
@@ -14,7 +13,7 @@ from mpbench.report.findings import Flags, blocks_of
 from mpbench.report.progress import describe_ended
 from mpbench.report.screen import remarks_on
 from mpbench.report.sections import Section
-from mpbench.report.summary import Summary
+from mpbench.report.summary import Summary, lines_by_model
 from mpbench.report.terminal import Grid, printable
 from mpbench.suite.records import Cell, Record
 from mpbench.training.loop import Advance
@@ -31,8 +30,8 @@ def sections_as_html(sections: list[Section]) -> str:
     for section in sections:
         summary = Summary(section.task, section.rows)
         parts.append(_table(summary.table()))
-        for model, lines in groupby(summary.lines, lambda line: line.model):
-            remarks = remarks_on(list(lines))
+        for model, lines in lines_by_model(summary.lines).items():
+            remarks = remarks_on(lines)
             parts += [_paragraph(f"{model} in {remark}", _ALARMING) for remark in remarks]
         parts.append(_paragraph(" ".join(captions(section, summary)), _FAINT))
     return _block(parts)

@@ -94,10 +94,9 @@ def _details(chapter: Chapter) -> Iterator[str]:
 
 
 def _findings(report: Report) -> Iterator[str]:
-    rows = [row for section in report.sections for row in section.rows]
     for finding, plot in zip(report.findings, report.finding_plots, strict=True):
         yield _element("h2", heading_of(finding))
-        if warning := mismatch(finding, rows):
+        if warning := mismatch(finding, report.sections):
             yield _element("p", warning, attributes=' class="warning"')
         yield _figure(plot)
         for block in blocks_of(finding):

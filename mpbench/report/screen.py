@@ -12,7 +12,7 @@ from mpbench.report.findings import Flags, blocks_of, heading_of, mismatch
 from mpbench.report.method_captions import next_steps
 from mpbench.report.rows import InputColumns
 from mpbench.report.sections import Section
-from mpbench.report.summary import ENERGY, Line, Summary
+from mpbench.report.summary import ENERGY, Line, Summary, lines_by_model
 from mpbench.report.terminal import (
     Grid,
     Legend,
@@ -51,8 +51,8 @@ def print_sections(console: Console, sections: list[Section], pivot: str | None 
             print_pivot(console, grids[0])
         else:
             figures = summary.telling_figures()
-            for _, lines in groupby(summary.lines, lambda line: line.model):
-                grids.append(_print_model(console, summary, list(lines), figures))
+            for lines in lines_by_model(summary.lines).values():
+                grids.append(_print_model(console, summary, lines, figures))
         _print_explanations(console, section, summary, grids)
 
 
@@ -154,11 +154,10 @@ def print_finding(console: Console, finding: Finding, most_layers: int | None = 
 
 def print_findings(console: Console, findings: list[Finding], sections: list[Section]) -> None:
     """Prints a report's findings, and warns of any that was made on other data or weights."""
-    rows = [row for section in sections for row in section.rows]
     for finding in findings:
         console.print()
         say_wrapped(console, heading_of(finding), "bold")
-        if warning := mismatch(finding, rows):
+        if warning := mismatch(finding, sections):
             say_wrapped(console, warning, "yellow")
         _print_blocks(console, finding, _MOST_REPORTED_LAYERS)
 

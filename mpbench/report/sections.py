@@ -27,6 +27,16 @@ class Section:
     suites: list[str] = field(default_factory=list)  # their ids
     outdated: list[str] = field(default_factory=list)  # the cells that are left out, and why
 
+    @property
+    def samples(self) -> int:
+        """How many samples a cell was scored on, or 0 if every cell failed."""
+        return max(row.measurements.samples or 0 for row in self.rows)
+
+    @property
+    def trains(self) -> bool:
+        """Whether its models were trained in each format, and not only evaluated."""
+        return self.rows[0].cell.mode == "train"
+
 
 @dataclass(frozen=True)
 class _Result:

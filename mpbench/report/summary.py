@@ -10,7 +10,7 @@ from statistics import fmean, stdev
 
 from mpbench.report.rows import Row
 from mpbench.report.terminal import Grid, cost_text
-from mpbench.suite.columns import DIRECT_CAST
+from mpbench.suite.columns import BASELINE, DIRECT_CAST
 from mpbench.tasks.base import Metric, Shown, Task
 from mpbench.tasks.statistics import SIGNIFICANCE
 
@@ -24,11 +24,11 @@ BITS_PER_MAC = Metric("bits_per_mac", "bits a MAC", ".1f")
 WEIGHT_BITS = Metric("mac_weight_bits", "weight bits", ".2f")
 INPUT_BITS = Metric("mac_input_bits", "input bits", ".2f")
 SUM_BITS = Metric("mac_sum_bits", "sum bits", ".2f")
+THROUGHPUT = Metric("samples_per_sec", "samples/s", ",.1f")
+SLOWDOWN = Metric("slowdown", "slowdown", ".1f")
 
 _SEEDS = Metric("seeds", "seeds", "d")
 _P_VALUE = Metric("p_value", "largest p", ".2g")
-_THROUGHPUT = Metric("samples_per_sec", "samples/s", ",.1f")
-_SLOWDOWN = Metric("slowdown", "slowdown", ".1f")
 _WEIGHT_BYTES = Metric("weight_bytes", "bytes", ",.0f")
 _FOR_PIVOTS = (_WEIGHT_BYTES, WEIGHT_BITS, INPUT_BITS, SUM_BITS, Metric("macs", "MACs", ",.0f"))
 
@@ -55,8 +55,18 @@ class Line:
 
     @property
     def format(self) -> str:
-        """The grid entry, as typed."""
+        """The grid entry as typed, and its folder if another line has the same name."""
         return self.first.cell.format
+
+    @property
+    def entry(self) -> str:
+        """The grid entry, without the folder that a report may have added to tell it apart."""
+        return self.format.partition(" (")[0]
+
+    @property
+    def is_baseline(self) -> bool:
+        """Whether it is float32's."""
+        return self.entry == BASELINE
 
     @property
     def short_method(self) -> str:
@@ -89,7 +99,7 @@ class Summary:
     def figures(self) -> list[Metric]:
         """Every figure that a line has, in the order of a table's columns."""
         of_headline = [self.headline, self.margin, self.spread, _SEEDS, self.gap, _P_VALUE]
-        costs = [BITS_PER_MAC, ENERGY, MULTIPLIER_ERROR, MULTIPLIER_POWER, _THROUGHPUT, _SLOWDOWN]
+        costs = [BITS_PER_MAC, ENERGY, MULTIPLIER_ERROR, MULTIPLIER_POWER, THROUGHPUT, SLOWDOWN]
         return [*of_headline, *self.task.metrics[1:], *costs, *_FOR_PIVOTS]
 
     @property
@@ -105,7 +115,7 @@ class Summary:
         """Lists the figures that a narrow terminal may leave out, in the order that they go."""
         always_shown = [metric for metric in self.task.metrics[1:] if metric.shown is Shown.ALWAYS]
         occasional = [metric for metric in self.task.metrics[1:] if metric not in always_shown]
-        return [BITS_PER_MAC, *always_shown, self.margin, ENERGY, _SLOWDOWN, *occasional]
+        return [BITS_PER_MAC, *always_shown, self.margin, ENERGY, SLOWDOWN, *occasional]
 
     def text(self, line: Line, figure: Metric) -> str:
         """Formats one figure of a line, with any mark for noise or for a shared device."""
@@ -117,11 +127,11 @@ class Summary:
         number = format(value, figure.number_format)
         if figure is self.gap and line.within_noise:
             return NOISE_MARK + number
-        if figure in (_THROUGHPUT, _SLOWDOWN):
+        if figure in (THROUGHPUT, SLOWDOWN):
             number = _timing_text(value)
             if line.noisy:
                 number = NOISY_TIMING_MARK + number
-        if figure is _THROUGHPUT and line.shared_device:
+        if figure is THROUGHPUT and line.shared_device:
             return SHARED_MARK + number
         return number
 
@@ -215,6 +225,14 @@ class Summary:
             return True
         signs = {gap > 0 for gap in _numbers(tested, self.gap.name)}
         return len(signs) > 1
+
+
+def lines_by_model(lines: Iterable[Line]) -> dict[str, list[Line]]:
+    """Lists each model's lines."""
+    by_model: dict[str, list[Line]] = {}
+    for line in lines:
+        by_model.setdefault(line.model, []).append(line)
+    return by_model
 
 
 def _timing_text(value: float) -> str:
