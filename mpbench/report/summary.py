@@ -37,7 +37,7 @@ _FOR_PIVOTS = (_WEIGHT_BYTES, WEIGHT_BITS, INPUT_BITS, SUM_BITS, Metric("macs", 
 class Line:
     """One model in one format, with its figures averaged over the seeds that have them."""
 
-    first: Row  # the row of its first seed
+    first: Row  # the row of its first seed that did not fail, or else of its first
     status: str
     error: str
     notes: str
@@ -191,7 +191,7 @@ class Summary:
         if troubled and len(seeds) > 1:
             status += f" in {len(troubled)} of {len(seeds)} seeds"
         return Line(
-            first=seeds[0],
+            first=next((row for row in seeds if row.status != "failed"), seeds[0]),
             status=status,
             error=troubled[0].error if troubled else "",
             notes=next((row.measurements.notes for row in seeds if row.measurements.notes), ""),

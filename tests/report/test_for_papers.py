@@ -13,6 +13,7 @@ from mpbench.report.contents import Report, file_names
 from mpbench.report.drawing import shared_style
 from mpbench.report.latex import fragments
 from mpbench.report.sections import read_sections
+from mpbench.suite.records import Measurements
 from mpbench.suite.store import Store
 
 
@@ -139,3 +140,15 @@ def test_the_notes_on_many_models_and_formats_leave_no_name_in_doubt():
     assert "m7: 1x28x28 images, crop 0.5" in notes
     assert "Every other model: 1x28x28 images, crop 1" in notes
     assert "Every format but f0 is a direct cast" in notes
+
+
+def test_a_failed_first_seed_does_not_hide_what_the_others_measured():
+    def measured(row):
+        if row.status == "failed":
+            return replace(row, bits=None, figures={}, measurements=Measurements())
+        measurements = replace(row.measurements, calibration="mse on 16 samples")
+        return replace(row, cell=replace(row.cell, seed=1), measurements=measurements)
+
+    seeds = [("a", "int8", 8, 32, 0, 1, status) for status in ("failed", "ok")]
+    (chapter,) = changed(report_of(*seeds), measured).chapters
+    assert "Calibration: mse on 16 samples." in chapter.methods
