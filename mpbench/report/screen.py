@@ -16,6 +16,7 @@ from mpbench.report.summary import ENERGY, Line, Summary, lines_by_model
 from mpbench.report.terminal import (
     Grid,
     Legend,
+    column_widths,
     print_grid,
     print_legend,
     print_pivot,
@@ -50,7 +51,7 @@ def print_sections(console: Console, sections: list[Section], pivot: str | None 
             grids.append(summary.table(pivot))
             print_pivot(console, grids[0])
         else:
-            figures = summary.telling_figures()
+            figures = _figures_that_fit(summary, console.width)
             for lines in lines_by_model(summary.lines).values():
                 grids.append(_print_model(console, summary, lines, figures))
         _print_explanations(console, section, summary, grids)
@@ -88,7 +89,7 @@ def _print_model(
     """Prints one model's table, with the errors and notes of its lines, and returns the table."""
     console.print()
     say(console, lines[0].model, "bold")
-    grid = _grid_within_width(summary, lines, figures, console.width)
+    grid = _model_grid(summary, lines, figures)
     print_grid(console, grid, [_style(summary, line) for line in lines])
     for remark in remarks_on(lines):
         say_message(console, remark, "red")
@@ -104,22 +105,27 @@ def remarks_on(lines: list[Line]) -> list[str]:
     ]
 
 
-def _grid_within_width(
-    summary: Summary, lines: list[Line], figures: list[Metric], width: int
-) -> Grid:
-    """Lays out a model's lines, and drops the least useful figures while wider than `width`."""
-    columns = {"format": ["format", *(line.format for line in lines)]}  # each under its heading
-    if len(summary.methods) > 1:
-        columns["method"] = ["method", *(line.short_method for line in lines)]
-    labels = len(columns)
-    for figure in figures:
-        columns[figure.name] = [figure.heading, *(summary.text(line, figure) for line in lines)]
+def _figures_that_fit(summary: Summary, width: int) -> list[Metric]:
+    """Drops the least telling figures until they fit, so that all the models' tables are alike."""
+    figures = summary.telling_figures()
+    whole = _model_grid(summary, summary.lines, figures)
+    widths = column_widths([whole.headings, *whole.rows])
+    figure_widths = dict(zip(figures, widths[whole.labels :], strict=True))
     for figure in summary.least_telling_figures():
-        widths = [max(map(len, column)) for column in columns.values()]
-        if span(widths) > width:
-            columns.pop(figure.name, None)
-    table = [list(row) for row in zip(*columns.values(), strict=True)]
-    return Grid(headings=table[0], rows=table[1:], labels=labels)
+        if span([*widths[: whole.labels], *figure_widths.values()]) > width:
+            figure_widths.pop(figure, None)
+    return list(figure_widths)
+
+
+def _model_grid(summary: Summary, lines: list[Line], figures: list[Metric]) -> Grid:
+    """Lays out lines with no column for their model."""
+    has_methods = len(summary.methods) > 1
+    labels = ["format", "method"] if has_methods else ["format"]
+    rows = []
+    for line in lines:
+        names = [line.format, line.short_method] if has_methods else [line.format]
+        rows.append([*names, *(summary.text(line, figure) for figure in figures)])
+    return Grid([*labels, *(figure.heading for figure in figures)], rows, labels=len(labels))
 
 
 def _remark(line: Line) -> str:

@@ -115,7 +115,7 @@ class Summary:
         """Lists the figures that a narrow terminal may leave out, in the order that they go."""
         always_shown = [metric for metric in self.task.metrics[1:] if metric.shown is Shown.ALWAYS]
         occasional = [metric for metric in self.task.metrics[1:] if metric not in always_shown]
-        return [BITS_PER_MAC, *always_shown, self.margin, ENERGY, SLOWDOWN, *occasional]
+        return [BITS_PER_MAC, *always_shown, ENERGY, self.margin, SLOWDOWN, *occasional]
 
     def text(self, line: Line, figure: Metric) -> str:
         """Formats one figure of a line, with any mark for noise or for a shared device."""

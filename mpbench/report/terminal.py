@@ -70,7 +70,7 @@ def say_message(console: Console, text: object, style: str = "") -> None:
 
 def print_grid(console: Console, grid: Grid, styles: list[str] | None = None) -> None:
     """Prints a table, with a style for each row. Names that do not fit wrap; numbers never do."""
-    widths = _narrowed(_column_widths([grid.headings, *grid.rows]), grid.labels, console.width)
+    widths = _narrowed(column_widths([grid.headings, *grid.rows]), grid.labels, console.width)
     _print_at_widths(console, grid, widths, styles)
 
 
@@ -79,10 +79,10 @@ def print_pivot(console: Console, grid: Grid) -> None:
 
     If it is still too wide, it goes on in further tables, each with the first column.
     """
-    widths = _column_widths([grid.headings, *grid.rows])
+    widths = column_widths([grid.headings, *grid.rows])
     if span(widths) > console.width:
         longest_parts = [max(_NAME_JOINT.split(heading), key=len) for heading in grid.headings]
-        widths[1:] = _column_widths([longest_parts, *grid.rows])[1:]
+        widths[1:] = column_widths([longest_parts, *grid.rows])[1:]
     start = 1
     while start < len(widths):
         end = start + 1
@@ -157,7 +157,7 @@ def _lines_of(row: list[str], widths: list[int], labels: int) -> Iterator[str]:
         yield _GAP.join(aligned).rstrip()
 
 
-def _column_widths(table: list[list[str]]) -> list[int]:
+def column_widths(table: list[list[str]]) -> list[int]:
     """Measures the longest text in each column of some rows."""
     return [
         max(1, *(len(printable(text)) for text in column)) for column in zip(*table, strict=True)
