@@ -15,6 +15,7 @@ from mpbench.report.latex import fragments
 from mpbench.report.sections import read_sections
 from mpbench.suite.records import Measurements
 from mpbench.suite.store import Store
+from mpbench.training.schedule import Schedule
 
 
 def report_of(*results):
@@ -152,3 +153,25 @@ def test_a_failed_first_seed_does_not_hide_what_the_others_measured():
     seeds = [("a", "int8", 8, 32, 0, 1, status) for status in ("failed", "ok")]
     (chapter,) = changed(report_of(*seeds), measured).chapters
     assert "Calibration: mse on 16 samples." in chapter.methods
+
+
+@pytest.mark.parametrize("opt", ["sgd", "nesterov", "adam", "adamw"])
+def test_the_methods_give_the_learning_rate_that_was_used(opt, run, monkeypatch):
+    rates = []
+    make_optimizer = Schedule.optimizer
+
+    def watched(schedule, weights):
+        rates.append(schedule.lr)
+        return make_optimizer(schedule, weights)
+
+    def check(*flags):
+        run("--grid=fp32", "--epochs=1", f"--opt={opt}", "--allow-chance", "--out=out", *flags)
+        assert f"peak learning rate {rates[-1]:g}," in Path("out/results.md").read_text()
+
+    monkeypatch.setattr(Schedule, "optimizer", watched)
+    check()
+    (weights,) = Path("out/weights").iterdir()
+    check("--mode=train")
+    check("--mode=train", "--checkpoint", weights)
+    check("--lr=0.003")
+    assert len(set(rates)) == 3
