@@ -3,20 +3,23 @@ r"""A report's tables and methods as LaTeX to `\input`, and as one document of t
 import re
 import unicodedata
 from collections.abc import Iterator
-from itertools import groupby, product
+from itertools import groupby
 
 from mpbench.report.cheapest import CHEAPEST_TITLE
 from mpbench.report.contents import Chapter, Report
 from mpbench.report.findings import blocks_of, heading_of, mismatch
 from mpbench.report.summary import NOISE_MARK, NOISY_TIMING_MARK, SHARED_MARK
-from mpbench.report.terminal import Grid, Legend, printable
+from mpbench.report.terminal import Grid, Legend, printable, wrapped_cell
 
 FIRST_LINE = "% Written by mpbench report. Delete this line, and no later report replaces the file."
 
 _MOST_ROWS = 36  # of one float, which cannot break across pages
 _MOST_FIGURES = 12
 _LONGEST_HEADING = 12  # over figures; longer ones are turned upright if there are several
+_TALLEST_HEADING = 18  # letters, once it is upright
 _MOST_WAITING_FLOATS = 10
+_LONGEST_WORD = 14  # in a paragraph; a longer one may break after its punctuation
+_JOINT = re.compile(r"(?<=[:/,+_])(?=.)")
 _SHRUNK_TO_FIT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
 _LATEX = {
     **{mark: f"\\{mark}" for mark in "#$%&_{}"},
@@ -57,7 +60,7 @@ def as_latex(report: Report) -> str:
         r"\raggedright",
     ]
     for chapter in report.chapters:
-        lines += [rf"\section*{{{_latex(chapter.title)}}}", _latex(chapter.opening), ""]
+        lines += [rf"\section*{{{_latex(chapter.title)}}}", _prose(chapter.opening), ""]
         lines += [text for _, text in _chapter_parts(chapter, report.pivot)]
         lines.append(r"\clearpage")
     lines += [f"{text}\\clearpage" for _, text in _finding_parts(report)]
@@ -72,7 +75,7 @@ def _parts(report: Report) -> Iterator[tuple[str, str]]:
 
 def _chapter_parts(chapter: Chapter, pivot: str | None) -> Iterator[tuple[str, str]]:
     summary = chapter.summary
-    yield f"{chapter.name}-methods", f"\\paragraph{{Methods.}}\n{_latex(chapter.methods)}\n"
+    yield f"{chapter.name}-methods", _methods(chapter.methods)
     caption = f"{CHEAPEST_TITLE}, on {chapter.title}. {chapter.cheapest_caption}"
     yield _table(f"{chapter.name}-cheapest", chapter.cheapest, caption)
 
@@ -89,6 +92,12 @@ def _chapter_parts(chapter: Chapter, pivot: str | None) -> Iterator[tuple[str, s
     caption += f"; {summary.task.caption}." if summary.task.caption else "."
     caption += _marks(results) + " Speeds are the simulation's, and any energy is an estimate."
     yield _table(f"{chapter.name}-results", results, caption, by_model=True)
+
+
+def _methods(text: str) -> str:
+    # TeX does not hyphenate names, so without wider spaces it would leave some in the margin.
+    lines = [r"\begin{sloppypar}", r"\paragraph{Methods.}", _prose(text), r"\end{sloppypar}"]
+    return "\n".join(lines) + "\n"
 
 
 def _finding_parts(report: Report) -> Iterator[tuple[str, str]]:
@@ -123,26 +132,43 @@ def _marks(grid: Grid) -> str:
 def _table(name: str, grid: Grid, caption: str, by_model: bool = False) -> tuple[str, str]:
     """Gives a name and its table, in as many floats as it takes to fit on pages."""
     lines = []
-    for number, piece in enumerate(_pieces(grid)):
+    for number, piece in enumerate(_pieces(grid, by_model)):
         if number and number % _MOST_WAITING_FLOATS == 0:
             lines.append(r"\clearpage")
         lines += [r"\begin{table}[htbp]", r"\centering\small"]
         if number:
             lines.append(rf"\caption{{Table~\ref{{tab:{name}}}, continued.}}")
         else:
-            lines += [rf"\caption{{{_latex(caption)}}}", rf"\label{{tab:{name}}}"]
+            lines += [rf"\caption{{{_prose(caption)}}}", rf"\label{{tab:{name}}}"]
         lines += [r"\smallskip", _SHRUNK_TO_FIT, *_tabular(piece, by_model), "}", r"\end{table}"]
     return name, "\n".join(lines) + "\n"
 
 
-def _pieces(grid: Grid) -> Iterator[Grid]:
+def _pieces(grid: Grid, by_model: bool) -> Iterator[Grid]:
     """Cuts a table that is too long or too wide. Each piece keeps the columns of labels."""
     labels = grid.labels
-    lefts = range(labels, max(len(grid.headings), labels + 1), _MOST_FIGURES)
-    for left, top in product(lefts, range(0, len(grid.rows), _MOST_ROWS)):
-        rows = [grid.headings, *grid.rows[top : top + _MOST_ROWS]]
-        headings, *body = (row[:labels] + row[left : left + _MOST_FIGURES] for row in rows)
-        yield Grid(headings, body, labels)
+    for left in range(labels, max(len(grid.headings), labels + 1), _MOST_FIGURES):
+        for page in _pages(grid.rows, by_model):
+            rows = [grid.headings, *page]
+            headings, *body = (row[:labels] + row[left : left + _MOST_FIGURES] for row in rows)
+            yield Grid(headings, body, labels)
+
+
+def _pages(rows: list[list[str]], by_model: bool) -> list[list[list[str]]]:
+    """Shares rows out among floats. With `by_model`, it keeps a model's together if they fit."""
+    pages: list[list[list[str]]] = []
+    room = 0
+    for _, group in groupby(rows, lambda row: row[0] if by_model else ""):
+        model_rows = list(group)
+        for top in range(0, len(model_rows), _MOST_ROWS):
+            part = model_rows[top : top + _MOST_ROWS]
+            height = len(part) + 1  # with the model's name
+            if height > room:
+                pages.append([])
+                room = _MOST_ROWS
+            pages[-1] += part
+            room -= height
+    return pages
 
 
 def _tabular(grid: Grid, by_model: bool) -> list[str]:
@@ -151,7 +177,7 @@ def _tabular(grid: Grid, by_model: bool) -> list[str]:
     labels = grid.labels
     headings = list(map(_latex, grid.headings))
     if sum(len(heading) > _LONGEST_HEADING for heading in grid.headings[labels:]) > 2:
-        headings[labels:] = [rf"\rotatebox{{90}}{{{heading}}}" for heading in headings[labels:]]
+        headings[labels:] = map(_upright, grid.headings[labels:])
     alignments = "l" * (labels - first) + "r" * (len(headings) - labels)
     lines = [rf"\begin{{tabular}}{{{alignments}}}", r"\toprule", _row(headings[first:])]
     for model, rows in groupby(grid.rows, lambda row: row[0] if by_model else ""):
@@ -165,6 +191,12 @@ def _tabular(grid: Grid, by_model: bool) -> list[str]:
     return [*lines, r"\bottomrule", r"\end{tabular}%"]
 
 
+def _upright(heading: str) -> str:
+    """Turns a heading on its end, in lines short enough to leave the page to the rows."""
+    lines = r"\\".join(map(_latex, wrapped_cell(heading, _TALLEST_HEADING)))
+    return rf"\rotatebox{{90}}{{\shortstack[l]{{{lines}}}}}"
+
+
 def _row(cells: list[str]) -> str:
     return " & ".join(cells) + r" \\"
 
@@ -172,6 +204,15 @@ def _row(cells: list[str]) -> str:
 def _figure(text: str) -> str:
     """Escapes a figure, and gives a negative one a minus sign in place of a hyphen."""
     return re.sub(r"^(\$\\sim\$)?\{-\}(?=\d)", r"\1{$-$}", _latex(text))
+
+
+def _prose(text: str) -> str:
+    """Escapes a paragraph, and lets its long specs and names break across lines."""
+    words = []
+    for word in text.split(" "):
+        parts = _JOINT.split(word) if len(word) > _LONGEST_WORD else [word]
+        words.append(r"\allowbreak{}".join(map(_latex, parts)))
+    return " ".join(words)
 
 
 def _latex(text: str) -> str:

@@ -1,11 +1,14 @@
 """A report's opening, methods, figures and LaTeX fragments."""
 
+import re
+import subprocess
 from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
 
 import pytest
 from conftest import RELEASED_RUN
+from helpers import has_booktabs
 from PIL import Image
 
 from mpbench.formats.costs import MeanBits
@@ -175,3 +178,24 @@ def test_the_methods_give_the_learning_rate_that_was_used(opt, run, monkeypatch)
     check("--mode=train", "--checkpoint", weights)
     check("--lr=0.003")
     assert len(set(rates)) == 3
+
+
+@pytest.mark.skipif(not has_booktabs(), reason="needs Debian's texlive-latex-recommended")
+@pytest.mark.parametrize(("models", "formats"), [(8, 36), (36, 1)])
+def test_long_names_stay_within_a_papers_page(models, formats, tmp_path):
+    model = "timm:mobilenetv4_conv_small.e2400_r224_in1k"
+    spec = "e4m3fn:scaled@e5m2:scaled/unit:terms32:bits13:promote128"
+    names = [spec, *(f"f{number}" for number in range(1, formats))]
+    results = [(f"{model}{i}", name, 8, 32, -1, 0.5, "ok") for i in range(models) for name in names]
+
+    def with_own_sum(row):
+        arithmetic = replace(row.cell.arithmetic, sum=spec if row.cell.format == spec else "fp16")
+        return replace(row, cell=replace(row.cell, arithmetic=arithmetic))
+
+    texts = fragments(changed(report_of(*results), with_own_sum)).values()
+    preamble = r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}"
+    (tmp_path / "paper.tex").write_text("\n".join([preamble, *texts, r"\end{document}"]))
+    flags = ["-no-shell-escape", "-halt-on-error", "-interaction=batchmode"]
+    subprocess.run(["pdflatex", *flags, "paper"], cwd=tmp_path, capture_output=True, check=True)
+    log = (tmp_path / "paper.log").read_text(errors="replace")
+    assert re.findall("Overfull.*|Float too large.*", log) == []
