@@ -87,7 +87,7 @@ def _chapter_parts(chapter: Chapter, pivot: str | None) -> Iterator[tuple[str, s
     caption = f"The {figure.heading}{unit} of each model in each format, on {chapter.title}."
     yield _table(f"{chapter.name}-by-model", pivoted, caption + _marks(pivoted))
 
-    results = _without_ok(summary.table())
+    results = summary.table()
     caption = f"Every result on {chapter.title}"
     caption += f"; {summary.task.caption}." if summary.task.caption else "."
     caption += _marks(results) + " Speeds are the simulation's, and any energy is an estimate."
@@ -107,15 +107,6 @@ def _finding_parts(report: Report) -> Iterator[tuple[str, str]]:
         grids = [grid for grid in grids if grid.rows and not isinstance(grid, Legend)]
         for number, grid in enumerate(grids, 1):
             yield _table(f"{name}-table-{number}", grid, caption + _marks(grid))
-
-
-def _without_ok(grid: Grid) -> Grid:
-    """Leaves out the column of statuses, which is the last of the labels, if all are ok."""
-    place = grid.labels - 1
-    if any(row[place] != "ok" for row in grid.rows):
-        return grid
-    headings, *rows = (row[:place] + row[place + 1 :] for row in [grid.headings, *grid.rows])
-    return Grid(headings, rows, place)
 
 
 def _marks(grid: Grid) -> str:

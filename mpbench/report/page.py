@@ -16,18 +16,18 @@ if TYPE_CHECKING:
     from mpbench.report.drawing import Plot
 
 _STYLE = """
-body { font: 15px/1.45 system-ui, sans-serif; margin: 2em auto; max-width: 84em; padding: 0 1em;
+body { font: 15px/1.45 system-ui, sans-serif; margin: 2em auto; max-width: 90em; padding: 0 1em;
        color: #1c1c1c; background: white }
 .scroll { overflow: auto; max-height: 40em; margin: 1em 0 }
 table { border-collapse: collapse; font-size: .93em; font-variant-numeric: tabular-nums }
-th, td { padding: .2em .7em; text-align: left; border-bottom: 1px solid #e4e4e4 }
-th { position: sticky; top: 0; background: #f3f3f3; white-space: nowrap }
+th, td { padding: .2em .5em; text-align: left; border-bottom: 1px solid #e4e4e4 }
+th { position: sticky; top: 0; background: #f3f3f3; vertical-align: bottom }
 th[title] button { text-decoration: underline dotted #888; text-underline-offset: .25em }
 th button { all: unset; cursor: pointer } th button:focus-visible { outline: 2px solid #26c }
 th[aria-sort=ascending]::after { content: " ▲" } th[aria-sort=descending]::after { content: " ▼" }
 td.number { font-family: ui-monospace, monospace }
-.number { text-align: right; white-space: nowrap } details td { white-space: nowrap }
-figure { margin: 2em 0 } p, figcaption { max-width: 56em } h2 { margin-top: 1.6em }
+.number { text-align: right } td.number, details td { white-space: nowrap }
+figure { margin: 2em 0 } p, ul, figcaption { max-width: 56em } h2 { margin-top: 1.6em }
 .note { color: #555; font-size: .9em } summary { cursor: pointer } @media print {
   .scroll { max-height: none } figure { break-inside: avoid } }
 svg { max-width: 100%; height: auto } figcaption { color: #555; font-size: .9em }
@@ -84,7 +84,8 @@ def _details(chapter: Chapter) -> Iterator[str]:
     yield from map(_figure, chapter.plots[:1])  # the heat map
     yield _element("h3", "Every format")
     yield _table(chapter.results, chapter.summary)
-    yield _element("p", " ".join(chapter.captions), attributes=' class="note"')
+    notes = "".join(_element("li", sentence) for sentence in chapter.captions)
+    yield f'<ul class="note">{notes}</ul>'
     yield from map(_figure, chapter.plots[1:])
     yield _element("h3", "Methods")
     yield _element("p", chapter.methods)

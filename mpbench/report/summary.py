@@ -152,15 +152,18 @@ class Summary:
         if pivoted:
             return self._pivot(pivoted[0])
         figures = self.telling_figures()
-        has_methods = len(self.methods) > 1
-        labels = ["model", "format", "method", "status"]
-        if not has_methods:
-            labels.remove("method")
-        rows = []
-        for line in self.lines:
-            method = [line.short_method] if has_methods else []
-            texts = [self.text(line, figure) for figure in figures]
-            rows.append([line.model, line.format, *method, line.status, *texts])
+        labels = {
+            "model": [line.model for line in self.lines],
+            "format": [line.format for line in self.lines],
+        }
+        if len(self.methods) > 1:
+            labels["method"] = [line.short_method for line in self.lines]
+        if any(line.status != "ok" for line in self.lines):
+            labels["status"] = [line.status for line in self.lines]
+        rows = [
+            [*names, *(self.text(line, figure) for figure in figures)]
+            for line, *names in zip(self.lines, *labels.values(), strict=True)
+        ]
         return Grid([*labels, *(figure.heading for figure in figures)], rows, labels=len(labels))
 
     def _pivot(self, figure: Metric) -> Grid:
