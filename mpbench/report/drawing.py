@@ -18,7 +18,7 @@ from mpbench.tasks.base import Metric
 
 CREATOR = "mpbench report"  # in each file, so that a later report knows which it may replace
 
-_LONGEST_NAME = 40
+_LONGEST_NAME = 48
 _DOTS_AN_INCH = 200
 _MARGIN_INCHES = 0.05
 _METADATA: dict[str, dict[str, str | None]] = {

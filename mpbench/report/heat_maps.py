@@ -22,7 +22,7 @@ _DARKEST_DROP = 50  # percentage points below fp32
 _DROP_TICKS = (0, 1, 5, 10, 20, 50)
 _DARK_SHADE = 0.68  # from which black text is hard to read
 _ROW_INCHES = 0.24
-_LETTER_INCHES = 0.075
+_LETTER_INCHES = 0.085
 _SHORTEST_KEY_INCHES = 1.3
 
 Entry = tuple[Line, str, float | None]  # a line, its cell's text, and what decides its colour
