@@ -98,7 +98,7 @@ def test_filters_and_a_pivot_that_fits_the_terminal(cli, small_data, results):
         "report", "mpbench-runs/default", "--pivot=top1", "--where=format=e5*,FP32", "--write=csv"
     )
     assert max(map(len, (printed.out + pivoted.out).splitlines())) <= 80
-    assert pivoted.out.count("e5m3/fp32") == 2
+    assert pivoted.out.count("e5m3/fp32") == 1  # the names wrap, so one table holds them
     assert "e4m3fn" not in pivoted.out
     assert len(results()) == 30
     assert len(Path("mpbench-runs/default/report.csv").read_text().splitlines()) == 25
