@@ -21,6 +21,7 @@ from mpbench.report.terminal import cost_text
 _TELLING_BITS = 1  # a smaller difference, as from scales, is worth no plot of its own
 _PANEL_INCHES = 3.1  # wide, without its labels
 _LETTER_INCHES = 0.075
+_BOLD_LETTER_INCHES = 0.085
 _TITLE_AND_AXIS_INCHES = 1.1
 
 
@@ -101,7 +102,8 @@ def _draw(summary: Summary, costs: _Costs) -> Figure:
     columns = min(len(panels), 2 if len(panels) <= 6 else 3)
     rows = ceil(len(panels) / columns)
     longest = max(len(point.label) for points in panels.values() for point in points)
-    width = _PANEL_INCHES + _LETTER_INCHES * longest
+    longest_title = max(len(short_label(model)) for model in panels)
+    width = max(_PANEL_INCHES + _LETTER_INCHES * longest, _BOLD_LETTER_INCHES * longest_title)
     height = _TITLE_AND_AXIS_INCHES + ROW_INCHES * max(map(len, panels.values()))
     figure = Figure(
         (columns * width, rows * height), layout=ConstrainedLayoutEngine(w_pad=0.15, h_pad=0.08)
