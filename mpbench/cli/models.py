@@ -25,5 +25,5 @@ def models(
         raise InputError(f"no model matches {pattern!r}{nearest_model(pattern)}")
     print("\n".join(map(str, matching)), flush=True)
     # On stderr, so that a pipe gets the names alone.
-    hint = "Give these to --models. A prefix is the model's library; one with none is built in."
+    hint = "Give these to --models. A name with no library before it is built in."
     say_wrapped(Console(stderr=True), hint, "dim")
