@@ -101,7 +101,8 @@ def test_other_operators_under_emulation(spec):
     cases.assert_all_same(*runs)
 
 
-def test_a_kernel_that_fails_its_self_check_is_never_used():
+@pytest.mark.parametrize("spec", ["e4m2/e4m2:ra", "mxfp4/e4m2:ra"])
+def test_a_kernel_that_fails_its_self_check_is_never_used(spec):
     class FaultyCard(EmulatedCard):
         def load(self, source):
             return super().load(source.replace("Mode::Away", "Mode::Up"))
@@ -109,7 +110,7 @@ def test_a_kernel_that_fails_its_self_check_is_never_used():
     with using_backend("cpu", EmulatedBackend(FaultyCard())):
         for _ in range(2):
             with pytest.raises(KernelError, match="failed its self-check"):
-                mpbench.matmul(torch.ones(2), torch.ones(2), "e4m2/e4m2:ra")
+                mpbench.matmul(torch.ones(2), torch.ones(2), spec)
 
 
 def test_no_stray_access_under_address_sanitizer():
@@ -136,6 +137,9 @@ def run_kernels_under_address_sanitizer():
         for shape in (*SPANNING[:2], cases.DILATED):
             backend = force_kernel(EmulatedBackend(card), number)
             cases.check_against_cpu(backend, shape, spec, "special")
+    with using_backend("cpu", EmulatedBackend(card)):
+        for shape in (SPANNING[0], cases.DILATED, cases.DEPTHWISE):
+            cases.compute(shape, "mxfp4/fp16", like="fp32")
 
 
 if __name__ == "__main__":

@@ -68,6 +68,12 @@ def test_tables_trees_and_exact_sums_compile(text):
     assert_compiles(cuda_shapes.rounding_kernel(rounding_plan(plan.computes.a)), 89)
 
 
+@pytest.mark.parametrize(("arch", "has_one_row"), [(75, True), (90, False)])
+def test_the_sums_of_blocks_compile(arch, has_one_row):
+    plan = plan_for("mxfp4/fp16", for_gpu=True)
+    assert_compiles(cuda_shapes.block_sums_kernel(plan, has_one_row), arch)
+
+
 def test_a_unit_that_rounds_its_initial_value_compiles():
     spec = parse_spec("e4m3fn/h100:out-fp16")
     plan = contraction_plan(Arithmetic(spec.operands, spec.operands, spec, starts=True))
@@ -83,7 +89,7 @@ def test_every_tile_of_every_kind_compiles(text, arch):
         assert_compiles(kernel, arch)
 
 
-@pytest.mark.parametrize(("text", "most"), [("e4m2", 10), ("e5m10", 1.5)])
+@pytest.mark.parametrize(("text", "most"), [("e4m2", 10), ("e5m10", 1.5), ("e4m3fn/e8m23", 1.5)])
 def test_instructions_for_each_mac(text, most):
     pytest.importorskip("triton")
     _, figures = cuda_report.measure(text)
