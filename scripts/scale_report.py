@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -26,19 +25,18 @@ MANY = {"models": "mlp", "grid": GRID, "seed": "0,1,2,3,4,5,6,7,8,9"}
 class Cost:
     """What one command took, from its start to its end."""
 
-    seconds: float
+    cpu_seconds: float
     peak_mib: float
 
 
 def measure(*arguments: object) -> Cost:
     """Runs `mpbench` with these arguments in a new process, and returns what that took."""
-    start = time.perf_counter()
     command = [sys.executable, "-m", "mpbench", *map(str, arguments)]
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"{command} failed")
-    return Cost(time.perf_counter() - start, usage.ru_maxrss / 1024)
+    return Cost(usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
 
 
 def fill_records() -> None:
@@ -66,9 +64,9 @@ def main() -> None:
     fill_records()
     flags = [f"--{key}={value}" for key, value in MANY.items()]
     resuming = measure("run", *flags, "--out=many")
-    print(f"Resuming 10,000 cells: {resuming.seconds:.1f} s")
+    print(f"Resuming 10,000 cells: {resuming.cpu_seconds:.0f} s of CPU time")
     reporting = measure("report", "many")
-    print(f"Reporting them in all five forms: {reporting.seconds:.1f} s")
+    print(f"Reporting them: {reporting.cpu_seconds:.0f} s of CPU time")
     measure("run", "--models=lenet5", "--grid=e5m10/fp32")  # so that no later run trains the model
     for grid, cells in (("e5m1-9/fp32", 10), ("e2-6m1-20/fp32", 100)):
         cost = measure("run", "--models=lenet5", "--grid", grid)
