@@ -9,8 +9,9 @@ from rich.console import Console
 from mpbench.cli.flags import Suite, with_suite_flags
 from mpbench.cli.interrupts import INTERRUPTED, leaving_promptly
 from mpbench.cli.startup import load_libraries
-from mpbench.report.terminal import say
-from mpbench.suite.config import load_config
+from mpbench.report.terminal import say, say_wrapped
+from mpbench.suite.config import flag_for, load_config
+from mpbench.suite.keys import TRAINING_KEYS
 
 if TYPE_CHECKING:
     from mpbench.suite.plan import Run
@@ -45,12 +46,22 @@ def run(
     if config.launcher == "slurm" and not only_previews:
         check_slurm(config)
     checked_run = Run.check(config, models_by_flag=flags["models"] is not None)
+    if not checked_run.trains:
+        _point_out_training_flags(flags)
     if show_layers:
         print_layers(Console(), checked_run)
     if dry_run:
         print_plan(Console(), checked_run)
     if not only_previews:
         _run_and_report(checked_run)
+
+
+def _point_out_training_flags(flags: dict[str, Any]) -> None:
+    """Names the flags that do nothing. They are no error, so that one command serves both modes."""
+    keys = sorted({*TRAINING_KEYS, "backward"})
+    if idle := [flag_for(key) for key in keys if flags[key] is not None]:
+        note = f"No model is trained here, so these have no effect: {', '.join(idle)}."
+        say_wrapped(Console(stderr=True), f"{note} Add --mode train to fine-tune.", "yellow")
 
 
 def _run_and_report(run: "Run") -> None:

@@ -52,7 +52,7 @@ class _Sources:
         is_files = keys[0] in DEFINING_KEYS and len(keys) > 1 and keys[1] not in (flag or ())
         is_in_table = keys[0] == "energy" and len(keys) > 1  # which has lines of its own
         if flag is not None and not (is_files or is_in_table):
-            return _flag_for(str(keys[0]))
+            return flag_for(str(keys[0]))
         name = next(key for key in reversed(keys) if isinstance(key, str))
         return f"{self.reader.place_of(keys) or self.path}: {name}"
 
@@ -112,7 +112,7 @@ def _read(suite: str | None, flags: Mapping[str, object]) -> tuple[Settings, _So
         if key in given:
             given[key] = in_long_form(key, given[key], Path())
             if not isinstance(given[key], dict):
-                raise InputError(f"{_flag_for(key)} takes a name and a table, as in mine=mine.npy")
+                raise InputError(f"{flag_for(key)} takes a name and a table, as in mine=mine.npy")
     sources = _Sources(path, SuiteReader(), given)
     defaults = {"out": str(Path("mpbench-runs", path.stem))}
     settings = _without_none(sources.reader.read(path))
@@ -161,7 +161,8 @@ def _without_none(settings: Mapping[str, object]) -> Settings:
     return {key: value for key, value in settings.items() if value is not None}
 
 
-def _flag_for(key: str) -> str:
+def flag_for(key: str) -> str:
+    """Gives the flag that sets a key."""
     return f"--{key.replace('_', '-')}"
 
 
@@ -239,7 +240,7 @@ def _check_settings_apply(config: Config, entries: list[Entry]) -> None:
     for key in unused_keys:
         if getattr(config, key):
             raise InputError(
-                f"{_flag_for(key)} applies to none of {', '.join(config.grid)}; for "
+                f"{flag_for(key)} applies to none of {', '.join(config.grid)}; for "
                 "float32 that it does apply to, put e8m23/fp32 in the grid"
             )
     is_default = config.percentile == Config.model_fields["percentile"].default

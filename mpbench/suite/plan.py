@@ -135,6 +135,11 @@ class Run:
         """Where this process computes."""
         return self.slots[0].device
 
+    @property
+    def trains(self) -> bool:
+        """Whether any model is trained, in the formats or beforehand in float32."""
+        return self.config.mode == "train" or any(plan.model.needs_training for plan in self.plans)
+
     @cached_property
     def suite_id(self) -> str:
         """A hash of the suite's settings that is the same for all its shards, wherever they run."""
@@ -243,8 +248,7 @@ class Run:
         seeds = config.seed if config.limit else config.seed[:1]
         for seed in seeds:
             yield self.data.test.sample(config.limit, seed)
-        trains = config.mode == "train" or any(plan.model.needs_training for plan in self.plans)
-        if trains and self.data.train:
+        if self.trains and self.data.train:
             yield self.data.train
         for plan in self.plans:
             if any(map(plan.calibrates, plan.entries)):

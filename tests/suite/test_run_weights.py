@@ -91,3 +91,10 @@ def test_pretrained_models_score_as_the_prototype_did(run, results):
     correct = [round(2.5 * float(row["top1"])) for row in results()]
     assert correct == pytest.approx([207, 207, 209, 187, 1, 203, 202, 199, 9, 0], abs=3)
     assert correct[::5] == [207, 203]
+
+
+def test_flags_of_training_are_pointed_out_where_nothing_is_trained(run):
+    assert "no effect" not in run("--grid=fp16", "--epochs=1").err
+    (weights,) = Path("mpbench-runs/default/weights").iterdir()
+    printed = run("--grid=fp16", "--checkpoint", weights, "--lr=0.1", "--epochs=1", "--dry-run")
+    assert "no effect: --epochs, --lr. Add --mode train" in " ".join(printed.err.split())
