@@ -112,7 +112,7 @@ def _finding_parts(report: Report) -> Iterator[tuple[str, str]]:
 def _marks(grid: Grid) -> str:
     """Gives a sentence for each mark that the table's figures have."""
     meanings = {
-        NOISE_MARK: "a gap within noise, by a paired test on the same samples",
+        NOISE_MARK: "a gap from fp32 within noise, by a paired test on the same samples",
         NOISY_TIMING_MARK: "a timing that is too noisy to use",
         SHARED_MARK: "throughput that was measured on a shared device",
     }

@@ -167,7 +167,11 @@ class Summary:
         return Grid([*labels, *(figure.heading for figure in figures)], rows, labels=len(labels))
 
     def _pivot(self, figure: Metric) -> Grid:
-        texts = {(line.format, line.model): self.text(line, figure) for line in self.lines}
+        texts = {}
+        for line in self.lines:
+            # With no column for the gap, the score itself carries the gap's mark.
+            mark = NOISE_MARK if figure is self.headline and line.within_noise else ""
+            texts[line.format, line.model] = mark + self.text(line, figure)
         formats = dict.fromkeys(line.format for line in self.lines)
         models = dict.fromkeys(line.model for line in self.lines)
         rows = [[name, *(texts.get((name, model), "") for model in models)] for name in formats]

@@ -93,3 +93,4 @@ def test_the_legend_has_the_columns_and_marks_that_are_shown_and_no_others(cli):
     columns = ["top-1", "95% ±", "vs fp32", "top-5", "agree", "samples/s", "slowdown"]
     assert terms() == [*columns, "~", "?"]
     assert terms("--pivot=top1_diff") == ["vs fp32", "~"]
+    assert terms("--pivot=top1") == ["top-1", "~"]
