@@ -23,7 +23,7 @@ def captions(section: Section, summary: Summary) -> list[str]:
     """Lists the sentences that go under a section's table, where it has no legend."""
     sentences = run_notes(section, summary) + next_steps(summary) + energy_notes(section)
     if MULTIPLIER_ERROR in summary.telling_figures():
-        sentences.append("A multiplier's mean error is that of its products, over its whole table.")
+        sentences.append("A multiplier's mean error is the absolute one, over all its products.")
     if any(line.has_several_seeds for line in summary.lines):
         sentences.append(f"sd is {summary.headline.heading}'s standard deviation.")
     sentences += [f"{mark} marks {meaning}" for mark, meaning in marks_in(summary.lines).items()]
@@ -99,7 +99,7 @@ def energy_notes(section: Section) -> list[str]:
         if (count := len({row.cell.format for row in unpriced})) > 1:
             where = f"{count} formats, such as {where}"
         sentences.append(
-            f"It is empty in {where}: {unpriced[0].no_price}; the energy option takes yours."
+            f"It is empty in {where}: {unpriced[0].no_price}. --energy FILE takes your own figures."
         )
     return [" ".join(sentences)]
 

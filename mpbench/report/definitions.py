@@ -30,7 +30,7 @@ DEFINITIONS = {
     "MACs": "The multiply-accumulates of one sample's forward pass.",
     "bytes": "The size of the weights and their scales.",
     "est. uJ": "Estimated microjoules a sample, for the arithmetic alone.",
-    "mean error": "The mean error of the multiplier's products, over its whole table.",
+    "mean error": "The mean absolute error of the multiplier's integer products.",
     "power": "The multiplier's power, as its definition gives it.",
     "samples/s": "The simulation's speed, not that of hardware built for the format.",
     "slowdown": "The simulation's time divided by fp32's.",
@@ -45,7 +45,7 @@ DEFINITIONS = {
     "gradient SNR": "The whole gradient's signal-to-noise ratio against fp32's.",
     "loss scales that fit": "Those at which its gradients neither vanish nor overflow.",
     "what is lost": "The share of the layer's values that each fault affects.",
-    "MACs not widened": "Percent of MACs whose operands are no wider than in the spec.",
+    "MACs not widened": "Percent of MACs that keep operands as narrow as the spec's.",
     # search
     "layers in each spec": "One spec for all layers, or how many layers get each.",
     "verdict": "Whether the drop is within the limit; best is the cheapest that is.",
@@ -59,7 +59,7 @@ DEFINITIONS = {
     "seen": "The width that holds the largest sum of these samples.",
     "safe": "The width that holds the sums of any input.",
     "spec": "The width that the spec gives the sum.",
-    "overflows": "Sums that leave the spec's range, when no earlier layer's do.",
+    "overflows": "How many sums pass that width, if earlier layers are wide enough.",
 }
 
 

@@ -27,7 +27,7 @@ _CAUSES = {
     Cause.WRAPPING: "its {part} wrap around: they pass the end of their range",
     Cause.UNDERFLOW: "its {part} underflow: they are too small for the format",
     Cause.SWAMPING: "its {part} are swamped: a large running sum swallows the terms that follow",
-    Cause.PRECISION: "its {part} have too few fraction bits",
+    Cause.PRECISION: "its {part} are rounded too coarsely",
     Cause.APPROXIMATION: "its {part} are inexact: they come from an approximate multiplier",
     Cause.UNMEASURED: "the noise comes from its {part}, for a reason that was not measured",
     Cause.NONE: "no rounding error was measured in it",
@@ -38,14 +38,14 @@ _CAUSE_MEANINGS = {
     Cause.WRAPPING: "An integer sum passes its range, and wraps around.",
     Cause.UNDERFLOW: "Values are too small for the format.",
     Cause.SWAMPING: "A large running sum swallows the terms that follow.",
-    Cause.PRECISION: "Values within the range have too few fraction bits.",
+    Cause.PRECISION: "Values fit the range, but the format's steps are too coarse.",
     Cause.APPROXIMATION: "The multiplier's products are not exact.",
     Cause.UNMEASURED: "There is noise, but its cause was not found.",
     Cause.NONE: "The layer made no rounding error.",
 }
 # By a word in the name of a share, such as "weights vanish".
 _LOSS_MEANINGS = {
-    "overflow": "Said of values that pass the end of the format's range.",
+    "overflow": "Said of values past the format's range, even if they saturate.",
     "vanish": "Said of non-zero values that become zero.",
     "swallowed": "Said of non-zero terms that leave the running sum as it was.",
 }
@@ -191,6 +191,8 @@ def _lost_values(finding: ExplainFinding, layers: list[LayerStudy]) -> list[Bloc
     for word, meaning in _LOSS_MEANINGS.items():
         if any(word in name for name in shown):
             meanings[word] = meaning
+    if any(layer.untraced for layer in layers):
+        meanings["not traced"] = "Names a part whose losses were not counted."
     return [Grid(headings, rows, labels=2), Legend.of(meanings), caption]
 
 

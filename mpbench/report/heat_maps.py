@@ -77,7 +77,14 @@ def throughput_map(summary: Summary, lines: list[Line], note: str) -> Plot:
     if any(line.shared_device for line in lines):
         caption += f" {SHARED_MARK} marks one from a shared device."
     slowest = max(2, *(slowdown or 0 for *_, slowdown in entries))
-    return _map("throughput", caption + note, entries, "Blues", PowerNorm(0.5, 1, slowest))
+
+    def add_key(axes: Axes) -> None:
+        key = "Simulated samples a second\nDarker is slower against fp32"
+        if any(line.noisy for line in lines):
+            key += f"\n{NOISY_TIMING_MARK} too noisy to use"
+        axes.set_xlabel(key, loc="left", fontsize=8)
+
+    return _map("throughput", caption + note, entries, "Blues", PowerNorm(0.5, 1, slowest), add_key)
 
 
 def _marks_last(text: str) -> str:
@@ -92,7 +99,7 @@ def _map(
     entries: list[Entry],
     colours: str,
     shade: Normalize,
-    add_key: Callable[[Axes], None] | None = None,
+    add_key: Callable[[Axes], None],
 ) -> Plot:
     """Makes a map with a row for each format and a column for each model, or the reverse.
 
@@ -126,7 +133,6 @@ def _map(
         axes.tick_params(length=0)
         axes.invert_yaxis()
         axes.spines[:].set_visible(False)
-        if add_key:
-            add_key(axes)
+        add_key(axes)
 
     return plot(name, caption, (cell_inches * len(columns), _ROW_INCHES * len(rows)), draw)

@@ -198,7 +198,10 @@ def _preprocessing(row: Row) -> str:
 
 def _calibration(lines: list[Line]) -> str:
     described = [(line, str(line.first.values["calibration"] or "")) for line in lines]
-    return _for_each("Calibration", named_by_format(described)) or "No format was calibrated."
+    sentence = _for_each("Calibration", named_by_format(described))
+    if any(text.startswith("mse") for _, text in described):
+        sentence += " Under mse, each range is the one with the least mean squared error."
+    return sentence or "No format was calibrated."
 
 
 def _statistics(summary: Summary, rows: list[Row]) -> str:

@@ -41,7 +41,9 @@ class InputColumns:
     def __str__(self) -> str:
         if self.input_size.count("x") != 2:  # no image, so it came ready for the model
             return f"inputs of shape {self.input_size}, as given"
-        images = f"{self.input_size} images, crop {self.crop_pct:.4g}"
+        images = f"{self.input_size} images"
+        if self.crop_pct != 1:
+            images += f", centre crop {self.crop_pct:.1%} of the side"
         if self.crop_mode == "stored":
             images = "whole images at their stored size"
         elif self.crop_mode == "shorter":

@@ -176,7 +176,7 @@ def test_blocks_run_along_a_convolutions_input_channels(plant, no_remedies):
 @pytest.mark.parametrize("command", ["explain", "search"])
 def test_the_preprocessing_is_printed_once_as_a_run_prints_it(command, study):
     flags = ["--grid=fp16/fp32,bf16/fp32", "--mean=0.3", "--std=0.4"]
-    caption = "planted_faults:planted: 1x28x28 images, crop 1, mean 0.3, std 0.4."
+    caption = "planted_faults:planted: 1x28x28 images, mean 0.3, std 0.4."
     assert unwrapped(study(command, "planted", *flags).out).count(caption) == 1
     assert caption in unwrapped(study("run", "planted", *flags).out)
 

@@ -141,8 +141,8 @@ def test_the_notes_on_many_models_and_formats_leave_no_name_in_doubt():
     results = [(f"m{i}", f"f{j}", 8, 32, -1, 0.5, "ok") for i in range(8) for j in range(20)]
     (chapter,) = changed(report_of(*results), with_exceptions).chapters
     notes = " ".join(chapter.captions)
-    assert "m7: 1x28x28 images, crop 0.5" in notes
-    assert "Every other model: 1x28x28 images, crop 1" in notes
+    assert "m7: 1x28x28 images, centre crop 50.0%" in notes
+    assert "Every other model: 1x28x28 images, mean" in notes
     assert "Every format but f0 is a direct cast" in notes
 
 

@@ -95,7 +95,7 @@ def test_a_module_that_exits_as_it_is_imported_is_an_error(run, monkeypatch):
 
 def test_the_preprocessing_is_printed_and_recorded(run, results):
     printed = run("--grid=fp16", "--img-size=20", "--mean=0.25", "--std=0.5").out
-    assert "mlp: 1x20x20 images, crop 1, mean 0.25, std 0.5." in printed
+    assert "mlp: 1x20x20 images, mean 0.25, std 0.5." in printed
     columns = "input_size", "crop_pct", "mean", "std"
     assert [results()[1][name] for name in columns] == ["1x20x20", "1.0", "0.25", "0.5"]
 
@@ -103,4 +103,4 @@ def test_the_preprocessing_is_printed_and_recorded(run, results):
 def test_an_export_prints_its_preprocessing(cli, small_data):
     flags = ["--models=mlp", "--data", small_data, "--grid=fp16", "--device=cpu"]
     printed = cli("export", *flags, "--img-size=20", "--mean=0.25", "--std=0.5").out
-    assert "mlp: 1x20x20 images, crop 1, mean 0.25, std 0.5." in printed
+    assert "mlp: 1x20x20 images, mean 0.25, std 0.5." in printed
