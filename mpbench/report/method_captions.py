@@ -9,7 +9,6 @@ from mpbench.report.phrases import FEW_NAMES, listed
 from mpbench.report.summary import Line, Summary
 from mpbench.suite.columns import BASELINE, DIRECT_CAST
 
-_NARROW_BITS = 4  # operands this narrow gain from the post-training steps, even with no scales
 _WIDE_SUM_BITS = 32
 _MEANING = "the trained weights are rounded as they are"
 
@@ -41,8 +40,8 @@ def next_steps(summary: Summary) -> list[str]:
     if to_explain:
         worst = max(to_explain, key=lambda line: summary.drop(line) or 0)
         sentences.append(
-            f"To find why {worst.model} loses accuracy in {worst.entry}, and a remedy, give "
-            f"mpbench explain this run's settings with --grid {worst.entry}."
+            f"To find why {worst.model} loses accuracy in {worst.entry}, and a remedy, repeat "
+            f"the command with explain in place of run, and --grid {worst.entry}."
         )
     return sentences
 
@@ -88,9 +87,9 @@ def _has_narrow_integer_sum(line: Line) -> bool:
 
 
 def _suits_ptq(line: Line) -> bool:
-    """Tells whether a line's operands are scaled, or very narrow."""
+    """Tells whether a line's operands are scaled. If not, their range is the first suspect."""
     arithmetic = line.first.cell.arithmetic
-    if line.first.measurements.calibration or arithmetic.operand_bits <= _NARROW_BITS:
+    if line.first.measurements.calibration:
         return arithmetic.is_simulated
     try:
         return parse_spec(arithmetic.operands).is_scaled

@@ -78,9 +78,9 @@ def test_released_training_is_told_from_fine_tuning(start, method):
 
 
 def test_a_loss_with_no_obvious_remedy_is_pointed_to_explain(run):
-    table = words(run("--grid=fp16,e2m2", "--epochs=2").out)
+    table = words(run("--grid=fp16,e2m1fn", "--epochs=2").out)
     assert table.count("Next:") == 1
-    assert "Next: To find why mlp loses accuracy in e2m2" in table
+    assert "Next: To find why mlp loses accuracy in e2m1fn" in table
     assert "Next:" not in run("--grid=fp16", "--epochs=2").out
 
 
