@@ -93,16 +93,17 @@ def _why_unknown(name: str) -> str:
         )
     if name.endswith("ptq"):
         return "ptq is a step, which follows a spec and a plus sign in a grid, as in w4a8+ptq"
-    if name in _OTHER_NAMES:
-        return f"there is no format {name!r}; did you mean {_OTHER_NAMES[name]!r}?"
+    meant = f"int{name}" if name.isdecimal() else _OTHER_NAMES.get(name)
+    if meant:
+        return f"there is no format {name!r}; did you mean {meant!r}?"
     names = [*FORMATS.entries(), *GPUS, "int8", "uint8", "bfp8", "fixed8.4", "posit8", "posit16"]
     names += [f"e{exp}m{man}" for exp in EXP_BITS for man in MAN_BITS]
     hint = nearest(name, names, cutoff=0.6)
     if hint:
         return f"there is no format {name!r}{hint}"
     return (
-        f"there is no format {name!r}; one of your own needs a suite's `formats` or `multipliers`, "
-        "or mpbench.register_format first"
+        f"there is no format {name!r}; define your own with --formats, a suite's `formats`, or "
+        "mpbench.register_format"
     )
 
 

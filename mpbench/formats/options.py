@@ -126,6 +126,8 @@ class Part:
         field = next(iter(self._fields))
         if field in ("chunk", "tree", "kahan"):
             raise InputError("chunkN, treeN and kahan belong on the sum, if that is a format")
+        if field == "wraps":
+            raise InputError("wrap belongs on an integer sum, as in 'w8a8/int18:wrap'")
         if field == "requant":
             raise InputError("requant belongs on an integer sum, as in 'w8a8/int32:requant'")
         raise InputError(

@@ -61,8 +61,9 @@ def read_multiplier(part: Part, operands: Format) -> Multiplier:
     reader = MULTIPLIERS.find(part.name)
     if reader is not None:
         return reader(part, operands)
-    hint = nearest(part.name, MULTIPLIERS.entries())
-    if hint and part.name and part.name not in FORMATS:
+    if part.name and part.name not in FORMATS:
+        hint = nearest(part.name, [*MULTIPLIERS.entries(), *FORMATS.entries()], cutoff=0.6)
+        hint = hint or "; define your own with --multipliers or mpbench.register_multiplier"
         raise InputError(f"there is no multiplier {part.name!r}{hint}")
     return RoundedMultiplier(_read_stage(part))
 

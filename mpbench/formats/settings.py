@@ -153,7 +153,10 @@ def _key_of(name: object, keys: tuple[str, ...]) -> str:
     if key == "forward" and "spec" in keys:
         return "spec"
     if key not in keys:
-        raise InputError(f"there is no setting {name!r}{nearest(key, keys)}")
+        choices = f", only {', '.join(keys)}"
+        if keys == RULE_KEYS:
+            choices += "; another layer needs a rule of its own, such as a second --layer"
+        raise InputError(f"there is no setting {name!r}{nearest(key, keys, cutoff=0.6) or choices}")
     return key
 
 

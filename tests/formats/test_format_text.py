@@ -145,7 +145,7 @@ def test_quantize_takes_a_scaled_format_as_a_value():
     [
         (lambda: FloatFormat(9, 3), "2 to 8 exponent bits"),
         (lambda: FloatFormat(8, 3, Specials.NONE), "do not all fit float32"),
-        (lambda: FloatFormat(4, 3, wraps=True), "'wrap' has no meaning"),
+        (lambda: FloatFormat(4, 3, wraps=True), "wrap belongs on an integer sum"),
         (lambda: FloatFormat(4, 3, Specials.TWOS_COMPLEMENT), "has 1 exponent bit"),
         (lambda: replace(parse_format("mxfp4"), element=FloatFormat(3, 1)), "not the one"),
     ],

@@ -56,6 +56,10 @@ def test_grids_expand_in_order_without_repeats():
     [
         ("e9m2", "did you mean 'e8m2'"),
         ("fp61", "did you mean 'fp16'"),
+        ("int8/coarse/int32", "define your own with --multipliers"),
+        ("int8/mitchel/int32", "did you mean 'mitchell'"),
+        ("w8a8/18", "did you mean 'int18'"),
+        ("w8a8:wrap/int18", "wrap belongs on an integer sum"),
         ("e4m2:kahn", "did you mean 'kahan'"),
         ("e4m2:chunk4/fp16", "belong on the sum"),
         ("e4m2:chunk4:kahan", "keep one"),

@@ -20,8 +20,8 @@ def test_direct_casts_get_a_sentence_and_no_column(run, results):
     assert [row["method"] for row in results()] == ["", *["direct cast"] * 4]
     assert "Every format is a direct cast" in table
     assert "method" not in table
-    # int8 loses nothing, and e2m5 is neither scaled nor of 4 bits.
-    assert "what is lost in int2, e2m1: add +ptq in the grid, as in int2+ptq." in table
+    # int8 loses nothing, and the floats have no scales.
+    assert "what is lost in int2: add +ptq in the grid, as in int2+ptq." in table
     assert "gradients" not in table
 
 
