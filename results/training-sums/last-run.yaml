@@ -14,7 +14,7 @@ seed:
 - 1
 - 2
 fold_bn: false
-calibration: minmax
+calibration: mse
 percentile: 99.99
 loss_scale: dynamic
 use_ema: false
@@ -33,6 +33,7 @@ decay_rate: 0.1
 tensorboard: false
 device:
 - auto
+threads: 1
 launcher: local
 time: 240
 gpus: 0
