@@ -19,14 +19,15 @@ batch_size: 32
 seed:
 - 0
 fold_bn: false
-calibration: minmax
+calibration: mse
 percentile: 99.99
 loss_scale: dynamic
 use_ema: false
 pretrained: false
 data_dtype: float32
 mean_image: false
-calibration_samples: 128
+calibration_data: imagenet-750/train
+calibration_samples: 64
 allow_chance: false
 epochs: 3
 opt: sgd
@@ -38,6 +39,7 @@ decay_rate: 0.1
 tensorboard: false
 device:
 - auto
+threads: 1
 launcher: local
 time: 240
 gpus: 0
