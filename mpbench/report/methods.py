@@ -1,6 +1,5 @@
 """What a report says was run: a section's title, its opening sentences and its "Methods"."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import PurePath
@@ -10,7 +9,7 @@ from mpbench.report.phrases import commonest_text, grouped, listed, named_by_for
 from mpbench.report.rows import Row
 from mpbench.report.sections import Section
 from mpbench.report.summary import Line, Summary
-from mpbench.suite.columns import DIRECT_CAST, FINE_TUNED
+from mpbench.suite.columns import DIRECT_CAST
 from mpbench.tasks.statistics import SIGNIFICANCE
 
 _MOST_NAMES = 24
@@ -28,10 +27,6 @@ _TRAINING_SETTINGS = {
     "sched": "schedule",
     "batch_size": "batch size",
 }
-# A record has no rate if the run set none. These are suite/training.py's, which needs torch.
-_DEFAULT_RATES = {"sgd": 0.05, "nesterov": 0.05, "adam": 0.001, "adamw": 0.001}
-_FINE_TUNING_DIVISOR = 10
-_NO_WEIGHTS = hashlib.sha256().hexdigest()  # the digest of a model that starts from none
 
 
 def data_name(section: Section) -> str:
@@ -156,7 +151,9 @@ def _weights(lines: list[Line]) -> list[str]:
 
 def _training(row: Row) -> str:
     """Describes a model's training, in its format or beforehand in float32, if it had any."""
-    settings = {**row.identity.settings, "lr": _learning_rate(row)}
+    settings = dict(row.identity.settings)
+    if row.measurements.learning_rate:  # the settings have no rate if the run took the default
+        settings["lr"] = row.measurements.learning_rate
     epochs = settings.get("epochs") or len(row.measurements.epochs or ())
     if not epochs:
         return ""
@@ -166,23 +163,6 @@ def _training(row: Row) -> str:
         if settings.get(key) is not None:
             parts.append(f"{name} {settings[key]}")
     return ", ".join(parts)
-
-
-def _learning_rate(row: Row) -> str | None:
-    """Gives the rate that the run set, or else its default. Old records have neither."""
-    settings = row.identity.settings
-    if settings.get("lr"):
-        return str(settings["lr"])
-    rate = _DEFAULT_RATES.get(str(settings.get("opt")))
-    if rate is None:
-        return None
-    fine_tuning_rate = rate / _FINE_TUNING_DIVISOR
-    if FINE_TUNED in (row.measurements.method or ""):
-        return f"{fine_tuning_rate:g}"
-    if row.cell.mode == "train" or _NO_WEIGHTS.startswith(row.identity.unseeded_weights):
-        return f"{rate:g}"
-    # A factory's digest covers random weights too, so it does not show whether they were trained.
-    return f"{rate:g} from random weights or {fine_tuning_rate:g} from pretrained ones"
 
 
 def _preprocessing(row: Row) -> str:

@@ -30,7 +30,7 @@ from mpbench.suite.images import ScoringSet
 from mpbench.suite.methods import describe_calibration, describe_method
 from mpbench.suite.records import Identity, Measurements, Record
 from mpbench.suite.starting_weights import StartingWeights
-from mpbench.suite.training import fine_tuning_of, train, weights_path
+from mpbench.suite.training import fine_tuning_of, schedule_of, train, weights_path
 from mpbench.tasks.base import Scores, Task, joined_scores
 from mpbench.training.epochs import History
 from mpbench.training.evaluate import Evaluation, evaluate
@@ -272,6 +272,7 @@ def _measurements(group: CellGroup, entry: Entry, scored: _Scored, speed: Speed)
         weight_bytes=_weight_bytes(group, scored.model, entry),
         notes="; ".join(notes),
         mac_counts=_mac_counts(group, scored.model, entry),
+        learning_rate=schedule_of(group).lr if group.training or group.pretrains else None,
     )
 
 

@@ -86,6 +86,7 @@ class Measurements:
     weight_bytes: int | None = None
     notes: str | None = None
     mac_counts: Sequence[MacCount] = ()  # of one sample's forward pass, as it was evaluated
+    learning_rate: float | None = None  # at the peak of its training, in its format or in float32
     # Of a cell that trains.
     epochs: Sequence[Mapping[str, float | None]] | None = None
     weights_file: str | None = None

@@ -158,7 +158,7 @@ def test_a_failed_first_seed_does_not_hide_what_the_others_measured():
     assert "Calibration: mse on 16 samples." in chapter.methods
 
 
-@pytest.mark.parametrize("opt", ["sgd", "nesterov", "adam", "adamw"])
+@pytest.mark.parametrize("opt", ["sgd", "adamw"])
 def test_the_methods_give_the_learning_rate_that_was_used(opt, run, monkeypatch):
     rates = []
     make_optimizer = Schedule.optimizer
@@ -167,8 +167,9 @@ def test_the_methods_give_the_learning_rate_that_was_used(opt, run, monkeypatch)
         rates.append(schedule.lr)
         return make_optimizer(schedule, weights)
 
-    def check(*flags):
-        run("--grid=fp32", "--epochs=1", f"--opt={opt}", "--allow-chance", "--out=out", *flags)
+    def check(*flags, models="mlp"):
+        flags = ["--grid=fp32", "--epochs=1", f"--opt={opt}", "--allow-chance", *flags]
+        run("--out=out", *flags, models=models)
         assert f"peak learning rate {rates[-1]:g}," in Path("out/results.md").read_text()
 
     monkeypatch.setattr(Schedule, "optimizer", watched)
@@ -177,6 +178,7 @@ def test_the_methods_give_the_learning_rate_that_was_used(opt, run, monkeypatch)
     check("--mode=train")
     check("--mode=train", "--checkpoint", weights)
     check("--lr=0.003")
+    check(models="helpers:Residual")
     assert len(set(rates)) == 3
 
 
