@@ -14,6 +14,7 @@ from mpbench.tasks.own_metrics import METRICS_KEY, StoredMetrics
 from mpbench.tasks.registry import registered_task
 
 _SHORT_ID = 6  # characters of a suite's id
+_LONGEST_SETTINGS = 40  # characters, to stand after a format's name
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,35 @@ class _Result:
     stored: StoredCell
     row: Row
     task: Task
+
+
+@dataclass(frozen=True)
+class _Origin:
+    """Where a cell came from, which tells it from others with the same model and format."""
+
+    run: str
+    suite: str
+    settings: str  # those that the format's name leaves out
+
+    @classmethod
+    def of(cls, result: _Result) -> "_Origin":
+        cell = result.row.cell
+        settings = cell.arithmetic.describe_settings(training=cell.mode == "train")
+        return cls(result.stored.run, result.stored.cell.suite, settings)
+
+    def text_among(self, origins: set["_Origin"]) -> str:
+        """Gives the least that tells this origin from the others."""
+        neighbours = [other for other in origins if other.run == self.run and other != self]
+        if not neighbours:
+            return self.run
+        has_twin = any(other.settings == self.settings for other in neighbours)
+        if has_twin or len(self.settings) > _LONGEST_SETTINGS:
+            text = f"suite {self.suite[:_SHORT_ID]}"
+        else:
+            text = self.settings or "plain"
+        if all(other.run == self.run for other in origins):
+            return text
+        return f"{self.run}, {text}"
 
 
 class _UnregisteredTask(Task):
@@ -158,35 +188,27 @@ def _distinct_rows(results: list[_Result]) -> list[Row]:
     """Returns the rows, with just one for a cell that several folders share.
 
     Where different experiments have the same model and format, each row's format gets its folder
-    added, so that they are not averaged. Those from one folder get their suite's id.
+    added, so that they are not averaged. Those from one folder get their settings, such as layer
+    rules, or else their suite's id.
     """
     distinct = {}
     for result in results:
         cell = result.row.cell
         distinct[cell.model, cell.format, cell.seed, result.stored.cell.key] = result
     ambiguous = _ambiguous_lines([result.row for result in distinct.values()])
-    origins: dict[tuple[str, str], set[tuple[str, str]]] = {}
+    origins: dict[tuple[str, str], set[_Origin]] = {}
     for result in distinct.values():
         line = result.row.cell.model, result.row.cell.format
-        origins.setdefault(line, set()).add((result.stored.run, result.stored.cell.suite))
+        origins.setdefault(line, set()).add(_Origin.of(result))
     rows = []
     for result in distinct.values():
         row = result.row
         cell = row.cell
         if (cell.model, cell.format) in ambiguous:
-            origin = _origin_text(result.stored, origins[cell.model, cell.format])
+            origin = _Origin.of(result).text_among(origins[cell.model, cell.format])
             row = replace(row, cell=replace(cell, format=f"{cell.format} ({origin})"))
         rows.append(row)
     return rows
-
-
-def _origin_text(stored: StoredCell, origins: set[tuple[str, str]]) -> str:
-    """Tells a cell from its namesakes, which are from these pairs of a folder and a suite."""
-    folders = [folder for folder, _ in origins]
-    if folders.count(stored.run) == 1:
-        return stored.run
-    suite = f"suite {stored.cell.suite[:_SHORT_ID]}"
-    return f"{stored.run}, {suite}" if len(set(folders)) > 1 else suite
 
 
 def _ambiguous_lines(rows: list[Row]) -> set[tuple[str, str]]:

@@ -22,10 +22,20 @@ def test_a_replaced_table_is_announced_and_report_all_shows_every_run(run, cli, 
     baseline, plain, other, with_rule = results(".")
     assert (baseline["format"], other["format"]) == ("fp32", "bf16")
     assert (plain["rules"], with_rule["rules"]) == ("", "last=e4m2")
-    for row in (plain, with_rule):
-        short_id = row["format"].removeprefix("fp16 (suite ").removesuffix(")")
+    assert (plain["format"], with_rule["format"]) == ("fp16 (plain)", "fp16 (rules last=e4m2)")
+
+
+def test_namesakes_with_the_same_rules_are_named_by_their_suites(run, cli, results):
+    for calibration in ("minmax", "mse"):
+        run("--grid=int8", f"--calibration={calibration}", *QUICK, "--out=out")
+    cli("report", "out", "--all", "--write=csv")
+    shutil.copy("out/report.csv", "results.csv")
+    _, *namesakes = results(".")
+    assert len(namesakes) == 2
+    for row in namesakes:
+        short_id = row["format"].removeprefix("int8 (suite ").removesuffix(")")
         (suite,) = Path("out/suites").glob(f"{short_id}*.yaml")
-        assert ("e4m2" in suite.read_text()) == bool(row["rules"])
+        assert f"calibration: {row['calibration'].split()[0]}" in suite.read_text()
 
 
 def test_written_suites_run_after_their_folder_is_moved(cli, small_data, results):
