@@ -14,7 +14,6 @@ from mpbench.suite.config import load_config
 from mpbench.suite.keys import SPREADING_KEYS
 
 _INPUT_MEANINGS = {
-    "crop": "The share of a resized image's side that is kept.",
     "mean": "What to subtract from each channel, with pixels from 0 to 1.",
     "std": "What to divide each channel by after that.",
 }

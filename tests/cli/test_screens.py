@@ -11,7 +11,7 @@ import pytest
         ("run --dry-run", "cell seed time"),
         ("run --show-layers", "layer type operators arithmetic MACs"),
         ("vectors", "folder input output"),
-        ("export", "crop mean std"),
+        ("export", "mean std"),
         ("accumulators", "terms largest bound seen safe spec overflows"),
     ],
 )
