@@ -74,6 +74,12 @@ def test_a_record_follows_the_contents_and_the_column_the_name(run, photos, resu
     assert float(results()[1]["agreement"]) < 70
 
 
+def test_a_splits_folder_is_named_with_its_data_set(run, photos, results):
+    shutil.copytree("photos", "pets/train")
+    run(*INT8, "--calibration-data=pets/train")
+    assert results()[1]["calibration"] == "mse on 16 samples of pets/train"
+
+
 def test_copies_of_scored_images_are_passed_over(run, cli, small_data, results):
     data = load_data(str(small_data))
     save_images("mixed/scored", data.test.images[:20])
