@@ -20,7 +20,8 @@ class Detr(nn.Module):
 
     def __init__(self, name: str) -> None:
         super().__init__()
-        self.detr = DetrForObjectDetection.from_pretrained(name)
+        # Kernels from the Hub would replace layers with code that mpbench cannot convert.
+        self.detr = DetrForObjectDetection.from_pretrained(name, use_kernels=False)
 
     def forward(self, images: Tensor) -> list[dict[str, Tensor]]:
         """Gives all 100 of DETR's detections, with boxes in the pixels of `images`."""
