@@ -18,9 +18,9 @@ SECTION_TITLE = re.compile(r"^(Args|Attributes|Returns|Raises|Examples?):\n", re
 
 
 def commands_page() -> str:
-    """Returns a page with each command's `--help`, 100 columns wide."""
+    """Returns a page with each command's `--help`, 80 columns wide."""
     group: Any = typer.main.get_command(app)
-    parent = typer.Context(group, info_name="mpbench", terminal_width=100, **group.context_settings)
+    parent = typer.Context(group, info_name="mpbench", terminal_width=80, **group.context_settings)
     overview = ["| Command | What it does |", "| --- | --- |"]
     sections = []
     for name, command in group.commands.items():
