@@ -187,16 +187,13 @@ def _calibration(lines: list[Line]) -> str:
 def _statistics(summary: Summary, rows: list[Row]) -> str:
     if all(row.figures.get("p_value") is None for row in rows):
         return ""
-    if summary.headline.name == "top1":
-        tools = "Intervals are 95% Wilson intervals. A gap from fp32 is within noise if an exact"
-        tools += " McNemar test"
-    else:
-        tools = "Intervals are at 95%. A gap from fp32 is within noise if a paired test"
+    terms = summary.task.statistics_terms
     seeds = ""
     if any(line.has_several_seeds for line in summary.lines):
         seeds = " for any seed, or if the seeds differ in its sign"
     return (
-        f"{tools} on the same samples gives a p-value of {SIGNIFICANCE} or more{seeds}, with no "
+        f"Intervals are {terms.intervals}. A gap from fp32 is within noise if {terms.paired_test} "
+        f"on the same samples gives a p-value of {SIGNIFICANCE} or more{seeds}, with no "
         "correction for testing several formats."
     )
 

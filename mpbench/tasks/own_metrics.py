@@ -23,7 +23,12 @@ from mpbench.errors import InputError, first_line
 from mpbench.files import Json
 from mpbench.tasks.base import Figures, Metric, Scores, Shown, Task
 from mpbench.tasks.pairing import Function, refusing_broadcasts
-from mpbench.tasks.statistics import Bootstrap, bootstrap_columns, bootstrap_figures
+from mpbench.tasks.statistics import (
+    BOOTSTRAP_TERMS,
+    Bootstrap,
+    bootstrap_columns,
+    bootstrap_figures,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -43,6 +48,8 @@ _TRIED_ALONE = 16  # samples that show whether a metric might be a mean
 
 class StoredMetrics(Task):
     """A user's metrics as a report knows them, from a record."""
+
+    statistics_terms = BOOTSTRAP_TERMS
 
     def __init__(self, metrics: Sequence[Metric]) -> None:
         self.own_metrics = tuple(metrics)

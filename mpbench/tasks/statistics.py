@@ -20,6 +20,20 @@ _RESAMPLES_AT_ONCE = 100
 
 
 @dataclass(frozen=True)
+class StatisticsTerms:
+    """The words in a report's "Methods" for a task's intervals and its paired test."""
+
+    intervals: str
+    paired_test: str
+
+
+BOOTSTRAP_TERMS = StatisticsTerms(
+    intervals=f"the middle 95% of {RESAMPLES:,} bootstrap resamples of the samples",
+    paired_test="a two-sided paired bootstrap test",
+)
+
+
+@dataclass(frozen=True)
 class Bootstrap:
     """A figure on each of many redraws of the samples. Every model gets the same redraws."""
 

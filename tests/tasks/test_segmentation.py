@@ -153,6 +153,7 @@ def test_a_suites_figures_equal_torchmetrics_on_images_of_several_sizes(command,
     for row in rows:
         assert 60 < float(row["miou_low"]) < float(row["miou"]) < float(row["miou_high"])
         assert row["mac_coverage"] == "100.0"
+    assert "1,000 bootstrap resamples" in Path("mpbench-runs/default/results.md").read_text()
     assert "0 cells computed" in command("run", *BY_COLOUR, "--grid=e4m1/fp32,int8,w4a8+ptq")
     assert results() == rows
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from mpbench.errors import InputError
 from mpbench.tasks.base import Figures, Metric, Scores, Shown, StudyTerms, Task
-from mpbench.tasks.statistics import mcnemar_p, wilson_interval
+from mpbench.tasks.statistics import StatisticsTerms, mcnemar_p, wilson_interval
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -42,6 +42,9 @@ class Classification(Task):
         Metric("nonfinite", "inf/NaN", number_format=".1f", shown=Shown.IF_NOT_ZERO),
     )
     caption = "accuracy in percent"
+    statistics_terms = StatisticsTerms(
+        intervals="95% Wilson intervals", paired_test="an exact McNemar test"
+    )
     leading_columns = ("top1", "top5", "top1_diff", "agreement", "nonfinite")
     trailing_columns = ("top1_low", "top1_high", "p_value", "top1_tied")
     study_terms = StudyTerms(

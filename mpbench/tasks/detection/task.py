@@ -14,7 +14,12 @@ import numpy as np
 from mpbench.errors import InputError
 from mpbench.tasks.base import Figures, Metric, Scores, Shown, StudyTerms, Task
 from mpbench.tasks.detection.precision import AveragePrecision
-from mpbench.tasks.statistics import Bootstrap, bootstrap_columns, bootstrap_figures
+from mpbench.tasks.statistics import (
+    BOOTSTRAP_TERMS,
+    Bootstrap,
+    bootstrap_columns,
+    bootstrap_figures,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -38,6 +43,7 @@ class Detection(Task):
         "COCO's mAP of boxes in percent, over overlaps of 0.5 to 0.95 and at 0.5, with intervals "
         "from a bootstrap over images"
     )
+    statistics_terms = BOOTSTRAP_TERMS
     trains = False
     scores_in_rows = True
     leading_columns = ("map", "map50", "map_diff", "nonfinite")

@@ -14,7 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mpbench.tasks.base import Figures, Metric, Scores, Shown, StudyTerms, Task
-from mpbench.tasks.statistics import Bootstrap, bootstrap_columns, bootstrap_figures
+from mpbench.tasks.statistics import (
+    BOOTSTRAP_TERMS,
+    Bootstrap,
+    bootstrap_columns,
+    bootstrap_figures,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -39,6 +44,7 @@ class Segmentation(Task):
         Metric("nonfinite", "inf/NaN", number_format=".1f", shown=Shown.IF_NOT_ZERO),
     )
     caption = "mIoU and pixel accuracy in percent, with intervals from a bootstrap over images"
+    statistics_terms = BOOTSTRAP_TERMS
     scores_in_rows = True
     leading_columns = ("miou", "pixel_accuracy", "miou_diff", "nonfinite")
     trailing_columns = (*bootstrap_columns(("miou", "pixel_accuracy")), "crop_mode")
