@@ -31,6 +31,7 @@ decay_rate: 0.1
 tensorboard: false
 device:
 - auto
+threads: 1
 launcher: local
 time: 240
 gpus: 0
