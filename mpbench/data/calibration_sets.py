@@ -11,7 +11,7 @@ from mpbench.data.mask_layouts import images_with_masks
 from mpbench.data.npz import read_calibration_npz
 from mpbench.data.shard_sets import read_calibration_shards
 from mpbench.data.sources import is_npz, load_data, shards_named
-from mpbench.data.splits import role_of
+from mpbench.data.splits import folder_name, role_of
 from mpbench.errors import InputError
 
 
@@ -26,27 +26,19 @@ def load_calibration_data(name: str) -> CalibrationData:
     path = Path(name).expanduser()
     try:
         if path.is_dir() and (arrays := read_arrays(path)):
-            return CalibrationData(_folder_name(path), arrays.train or arrays.test)
+            return CalibrationData(folder_name(path), arrays.train or arrays.test)
         if shards := shards_named(name, to_calibrate=True):
             return CalibrationData(shards.name, read_calibration_shards(shards))
         if is_npz(path):
             return CalibrationData(path.stem, read_calibration_npz(path))
         if path.is_dir():
-            return CalibrationData(_folder_name(path), _read_folder(path))
+            return CalibrationData(folder_name(path), _read_folder(path))
         data = load_data(name, flag="--calibration-data")
     except (InputError, OSError) as error:
         raise InputError(f"cannot read the calibration data: {error}") from None
     if data.synthetic:
         raise InputError("--calibration-data takes real images, and synthetic ones are noise")
     return CalibrationData(data.name, data.train or data.test)
-
-
-def _folder_name(folder: Path) -> str:
-    """Names a folder for a report, where `train` alone would not say of which data set."""
-    folder = folder.resolve()
-    if role_of(folder.name):
-        return f"{folder.parent.name}/{folder.name}"
-    return folder.name
 
 
 def _read_folder(folder: Path) -> Split:

@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 
 from mpbench.data.image_files import files_under, is_image
-from mpbench.data.splits import Role, role_of, role_within
+from mpbench.data.splits import Role, folder_name, role_of, role_within
 from mpbench.data.tables import read_text
 from mpbench.data.tar_shards import TAR_SUFFIXES
 from mpbench.errors import InputError, first_line
@@ -126,7 +126,7 @@ def _described(folder: Path, paths: list[Path], is_picked: bool) -> ShardFiles:
         for role in splits.keys() & {"train", evaluated_role(splits)}:
             _check_is_whole(splits[role], list(listed.get(role, {})), is_split=role is not None)
     lengths = {path: length for shards in listed.values() for path, length in shards.items()}
-    name = folder.resolve().name
+    name = folder_name(folder)
     return ShardFiles(name, dict(splits), is_picked, lengths, _read_names(folder), kinds.pop())
 
 

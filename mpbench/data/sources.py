@@ -14,7 +14,7 @@ from mpbench.data.layouts import LABEL_SUFFIXES, read_folder, read_label_file
 from mpbench.data.npz import read_npz
 from mpbench.data.shard_files import ShardFiles, find_shards
 from mpbench.data.shard_sets import read_shards
-from mpbench.data.splits import check_classes_are_trained, check_splits_are_apart
+from mpbench.data.splits import check_classes_are_trained, check_splits_are_apart, folder_name
 from mpbench.errors import InputError, first_line, nearest
 from mpbench.files import cache_dir
 
@@ -68,11 +68,11 @@ def _read_named(name: str, flag: str) -> Data:
     """Reads a folder, a file, shards or a known data set, which it may download."""
     path = Path(name).expanduser()
     if path.is_dir() and (arrays := read_arrays(path)):
-        return replace(arrays, name=path.resolve().name)
+        return replace(arrays, name=folder_name(path))
     if shards := shards_named(name):
         return read_shards(shards)
     if path.is_dir():
-        return replace(read_folder(path), name=path.resolve().name)
+        return replace(read_folder(path), name=folder_name(path))
     if is_npz(path):
         return read_npz(path)
     if path.is_file() and path.suffix.lower() in (*LABEL_SUFFIXES, ".txt"):

@@ -4,6 +4,7 @@ A role is what such a name means: train, val or test.
 """
 
 import re
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -38,6 +39,14 @@ def role_of(name: str) -> Role | None:
     """Gives the split that a whole name means, as `Training` or `test_set` does."""
     match = re.fullmatch(_SPLIT_WORD, name.lower())
     return _ROLES[match[1]] if match else None
+
+
+def folder_name(folder: Path) -> str:
+    """Names a folder for a report, where `val` alone would not say of which data set."""
+    folder = folder.resolve()
+    if role_of(folder.name):
+        return f"{folder.parent.name}/{folder.name}"
+    return folder.name
 
 
 def role_within(name: str) -> Role | None:

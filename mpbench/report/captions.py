@@ -74,7 +74,7 @@ def _measurement(section: Section) -> str:
         verb = f"{'Fine-tuned' if fine_tunes else 'Trained'} in each format, then evaluated"
     size = f"{section.samples:,} samples of " if section.samples else ""
     ending = f"; {section.task.caption}" if section.task.caption else ""
-    return f"{verb} on {size}{section.rows[0].cell.dataset}{ending}."
+    return f"{verb} on {size}{section.dataset}{ending}."
 
 
 def energy_notes(section: Section) -> list[str]:

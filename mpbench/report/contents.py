@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from mpbench.analysis.findings import Finding
 from mpbench.report.captions import captions
 from mpbench.report.cheapest import cheapest_caption, cheapest_table
-from mpbench.report.methods import data_name, methods, section_titles, what_was_run
+from mpbench.report.methods import methods, section_titles, what_was_run
 from mpbench.report.sections import Section
 from mpbench.report.summary import Summary
 from mpbench.report.terminal import Grid
@@ -60,7 +60,7 @@ class Report:
     def chapters(self) -> list[Chapter]:
         """A chapter for each section."""
         stems = [
-            data_name(section) + ("-trained" if section.trains else "") for section in self.sections
+            section.dataset + ("-trained" if section.trains else "") for section in self.sections
         ]
         named = zip(self.sections, file_names(stems), section_titles(self.sections), strict=True)
         return [self._chapter(section, name, title) for section, name, title in named]

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from pathlib import PurePath
 
 from mpbench.formats.native import NATIVE_TYPES
 from mpbench.report.phrases import commonest_text, grouped, listed, named_by_format
@@ -29,17 +28,11 @@ _TRAINING_SETTINGS = {
 }
 
 
-def data_name(section: Section) -> str:
-    """Gives the name of a section's data, without the folders above it."""
-    dataset = section.rows[0].cell.dataset
-    return PurePath(dataset).name or dataset
-
-
 def section_titles(sections: list[Section]) -> list[str]:
     """Names each section by its data, and then by its folders or samples if two are alike."""
     titles = []
     for section in sections:
-        title = data_name(section)
+        title = section.dataset
         if section.samples:
             title += f", {section.samples:,} samples"
         if section.trains:
@@ -211,8 +204,9 @@ def _versions(rows: list[Row]) -> str:
 
 
 def _data(section: Section) -> str:
-    name = data_name(section)
-    return f"{section.samples:,} samples of {name}" if section.samples else name
+    if section.samples:
+        return f"{section.samples:,} samples of {section.dataset}"
+    return section.dataset
 
 
 def _seeds(rows: list[Row]) -> str:

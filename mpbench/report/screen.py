@@ -42,9 +42,7 @@ def print_sections(console: Console, sections: list[Section], pivot: str | None 
     for section in sections:
         if len(sections) > 1:
             console.print()
-            say_wrapped(
-                console, f"== {', '.join(section.runs)}: {section.rows[0].cell.dataset}", "bold"
-            )
+            say_wrapped(console, f"== {', '.join(section.runs)}: {section.dataset}", "bold")
         summary = Summary(section.task, section.rows)
         grids = []
         if pivot:

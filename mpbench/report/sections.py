@@ -29,6 +29,11 @@ class Section:
     outdated: list[str] = field(default_factory=list)  # the cells that are left out, and why
 
     @property
+    def dataset(self) -> str:
+        """The name of the data that its rows were scored on."""
+        return self.rows[0].cell.dataset
+
+    @property
     def samples(self) -> int:
         """How many samples a cell was scored on, or 0 if every cell failed."""
         return max(row.measurements.samples or 0 for row in self.rows)
