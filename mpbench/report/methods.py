@@ -3,28 +3,20 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from mpbench.formats.native import NATIVE_TYPES
-from mpbench.report.phrases import commonest_text, grouped, listed, named_by_format
+from mpbench.report.methods_of_formats import arithmetic_sentences, weights_sentences
+from mpbench.report.phrases import for_each, in_words, named_by_format
 from mpbench.report.rows import Row
 from mpbench.report.sections import Section
 from mpbench.report.summary import Line, Summary
-from mpbench.suite.columns import DIRECT_CAST
+from mpbench.suite.columns import TRAINED
 from mpbench.tasks.statistics import SIGNIFICANCE
 
-_MOST_NAMES = 24
+_CALIBRATORS = ("minmax", "mse", "percentile")
 _LIBRARIES = {
     "mpbench": "mpbench",
     "torch": "PyTorch",
     "torchvision": "torchvision",
     "timm": "timm",
-}
-_TRAINING_SETTINGS = {
-    "opt": "optimizer",
-    "lr": "peak learning rate",
-    "momentum": "momentum",
-    "weight_decay": "weight decay",
-    "sched": "schedule",
-    "batch_size": "batch size",
 }
 
 
@@ -74,88 +66,15 @@ def methods(section: Section, summary: Summary) -> str:
     if not rows:
         return "Nothing was measured, since every result failed."
     sentences = [
-        *_arithmetic(lines),
-        *_weights(lines),
+        *arithmetic_sentences(lines),
+        *weights_sentences(lines),
         f"Each model was evaluated on {_data(section)}{_seeds(rows)}.",
-        _for_each("Preprocessing", [(row.cell.model, _preprocessing(row)) for row in rows]),
+        for_each("Preprocessing", [(row.cell.model, _preprocessing(row)) for row in rows]),
         _calibration(lines),
         _statistics(summary, rows),
         _versions(rows),
     ]
     return " ".join(filter(None, sentences))
-
-
-def _arithmetic(lines: list[Line]) -> list[str]:
-    compared = [line for line in lines if not line.is_baseline]
-    sentences = ["The baseline, fp32, is the unchanged model in PyTorch's float32."]
-    if any(line.first.cell.arithmetic.is_simulated for line in compared):
-        sentences.append(
-            "The formats were simulated in the models' sums of products, such as convolutions and "
-            "linear layers; other operations stayed in float32 unless they are named here."
-        )
-        if compared[0].first.cell.mode == "train":
-            sentences.append("The backward pass was simulated too, unless its setting is fp32.")
-    datapaths = _shortened(grouped((line.format, _datapath(line)) for line in compared))
-    sentences += [f"In {names}, {text}." for text, names in datapaths.items()]
-    settings = [(line, _settings(line.first)) for line in compared]
-    return [*sentences, _for_each("Further settings", named_by_format(settings))]
-
-
-def _settings(row: Row) -> str:
-    """Lists what a format's name leaves out, and any MACs that the simulation did not reach."""
-    parts = [row.cell.arithmetic.describe_settings(row.cell.mode == "train")]
-    coverage = row.measurements.mac_coverage
-    if coverage is not None and coverage < 100 and row.cell.arithmetic.is_simulated:
-        parts.append(f"{coverage:.4g}% of the multiply-accumulates ran in the format")
-    return "; ".join(filter(None, parts))
-
-
-def _datapath(line: Line) -> str:
-    arithmetic = line.first.cell.arithmetic
-    operands, product, sum_format = arithmetic.operands, arithmetic.product, arithmetic.sum
-    if operands in NATIVE_TYPES:
-        return "the model ran in PyTorch's own type, with no simulation"
-    if not arithmetic.is_simulated:
-        return f"the operands were {operands}"
-    if sum_format == "pytorch":
-        return "the operands were rounded, and then multiplied and added by PyTorch in float32"
-    if operands == product == sum_format:
-        return "the operands, every product and every partial sum were rounded to that format"
-    return f"the operands were {operands}, the products {product} and the sums {sum_format}"
-
-
-def _weights(lines: list[Line]) -> list[str]:
-    """Says how the weights came to each format, and how any training went."""
-    described = []
-    for line in lines:
-        method = line.method
-        if method == DIRECT_CAST:
-            method = "rounded as they were (a direct cast)"
-        elif method == "ptq":
-            method = "fitted to the format by the post-training steps of +ptq"
-        if not line.is_baseline:
-            described.append((line, method))
-    training = [(line.model, _training(line.first)) for line in lines]
-    sentences = [_for_each("Weights", named_by_format(described)), _for_each("Training", training)]
-    if any(line.first.cell.arithmetic.operands.startswith("wage:") for line in lines):
-        sentences.append("WAGE used its own optimizer, learning rate and loss.")
-    return sentences
-
-
-def _training(row: Row) -> str:
-    """Describes a model's training, in its format or beforehand in float32, if it had any."""
-    settings = dict(row.identity.settings)
-    if row.measurements.learning_rate:  # the settings have no rate if the run took the default
-        settings["lr"] = row.measurements.learning_rate
-    epochs = settings.get("epochs") or len(row.measurements.epochs or ())
-    if not epochs:
-        return ""
-    where = "" if row.cell.mode == "train" else " in float32"
-    parts = [f"{epochs} {'epoch' if epochs == 1 else 'epochs'}{where}"]
-    for key, name in _TRAINING_SETTINGS.items():
-        if settings.get(key) is not None:
-            parts.append(f"{name} {settings[key]}")
-    return ", ".join(parts)
 
 
 def _preprocessing(row: Row) -> str:
@@ -171,7 +90,15 @@ def _preprocessing(row: Row) -> str:
 
 def _calibration(lines: list[Line]) -> str:
     described = [(line, str(line.first.values["calibration"] or "")) for line in lines]
-    sentence = _for_each("Calibration", named_by_format(described))
+    sentence = for_each("Calibration", named_by_format(described))
+    if any(text.endswith("the other half") for _, text in described):
+        sentence += (
+            " The data had no other samples, so each half of the evaluated ones was scored with "
+            "scales from the other half."
+        )
+    calibrated = [line for line, text in described if text.startswith(_CALIBRATORS)]
+    if any(TRAINED in line.method.split(", ") for line in calibrated):
+        sentence += " It came after the training, which took its scales from each tensor."
     if any(text.startswith("mse") for _, text in described):
         sentence += " Under mse, each range is the one with the least mean squared error."
     return sentence or "No format was calibrated."
@@ -200,7 +127,7 @@ def _versions(rows: list[Row]) -> str:
     if not versions:
         return "The records do not name the software's versions."
     device = f", on {recorded('device')}" if recorded("device") else ""
-    return f"The software was {_listed(versions)}{device}."
+    return f"The software was {in_words(versions)}{device}."
 
 
 def _data(section: Section) -> str:
@@ -213,37 +140,11 @@ def _seeds(rows: list[Row]) -> str:
     seeds = [str(seed) for seed in sorted({row.cell.seed for row in rows})]
     if len(seeds) == 1:
         return f", with seed {seeds[0]}"
-    return f", and figures are means over seeds {_listed(seeds)}"
-
-
-def _for_each(topic: str, described: list[tuple[str, str]]) -> str:
-    """Makes one sentence of the names' texts, and names none if all have the same text."""
-    groups = grouped(described)
-    if list(groups) in ([], [""]):
-        return ""
-    if len(groups) == 1:
-        return f"{topic}: {described[0][1]}."
-    parts = [f"for {names}, {text}" for text, names in _shortened(groups).items() if text]
-    return f"{topic}: {'; '.join(parts)}."
-
-
-def _shortened(groups: dict[str, list[str]]) -> dict[str, str]:
-    """Lists each text's names. If every name has a text, a long list goes last as "the others"."""
-    commonest = commonest_text(groups)
-    names_by_text = {text: _listed(names) for text, names in groups.items() if text != commonest}
-    if commonest:
-        names_by_text[commonest] = "the others" if names_by_text else "all of them"
-    return names_by_text
+    return f", and figures are means over seeds {in_words(seeds)}"
 
 
 def _counted(names: Iterable[str], noun: str) -> str:
     distinct = list(dict.fromkeys(names))
     if len(distinct) == 1:
         return distinct[0]
-    return f"{len(distinct)} {noun}s ({_listed(distinct)})"
-
-
-def _listed(names: list[str]) -> str:
-    if len(names) > _MOST_NAMES:
-        return listed(names, _MOST_NAMES)
-    return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else names[0]
+    return f"{len(distinct)} {noun}s ({in_words(distinct)})"

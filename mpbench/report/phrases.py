@@ -7,6 +7,7 @@ from mpbench.report.summary import Line
 
 MOST_NAMES = 6  # in a list under a table
 FEW_NAMES = 4  # a longer list is worth replacing by words such as "the others"
+_MOST_NAMES_IN_WORDS = 24
 
 
 def listed(names: Iterable[str], most: int = MOST_NAMES) -> str:
@@ -39,3 +40,30 @@ def named_by_format(described: list[tuple[Line, str]]) -> list[tuple[str, str]]:
         (line.format if variants[line.format] == 1 else f"{line.model} in {line.format}", text)
         for line, text in described
     ]
+
+
+def for_each(topic: str, described: list[tuple[str, str]]) -> str:
+    """Makes one sentence of the names' texts, and names none if all have the same text."""
+    groups = grouped(described)
+    if list(groups) in ([], [""]):
+        return ""
+    if len(groups) == 1:
+        return f"{topic}: {described[0][1]}."
+    parts = [f"for {names}, {text}" for text, names in shortened(groups).items() if text]
+    return f"{topic}: {'; '.join(parts)}."
+
+
+def shortened(groups: dict[str, list[str]]) -> dict[str, str]:
+    """Lists each text's names. If every name has a text, a long list goes last as "the others"."""
+    commonest = commonest_text(groups)
+    names_by_text = {text: in_words(names) for text, names in groups.items() if text != commonest}
+    if commonest:
+        names_by_text[commonest] = "the others" if names_by_text else "all of them"
+    return names_by_text
+
+
+def in_words(names: list[str]) -> str:
+    """Writes "a, b and c"."""
+    if len(names) > _MOST_NAMES_IN_WORDS:
+        return listed(names, _MOST_NAMES_IN_WORDS)
+    return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else names[0]

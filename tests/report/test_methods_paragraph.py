@@ -3,7 +3,9 @@
 import re
 from pathlib import Path
 
+import pytest
 import torch
+import yaml
 from conftest import RELEASED_RUN
 from PIL import Image
 from safetensors.torch import save_file
@@ -24,7 +26,7 @@ def test_it_states_what_was_run(run, results):
     row = results()[0]
     for statement in [
         "In e4m3fn/fp16, the operands were e4m3fn, the products exact and the sums e5m10.",
-        "multiplied and added by PyTorch in float32",
+        "In int8, the operands were rounded, and PyTorch multiplied and added them in float32.",
         "rounded as they were (a direct cast)",
         "Training: 2 epochs in float32, optimizer sgd, peak learning rate 0.02,",
         f"evaluated on {row['samples']} samples of {row['dataset']}, with seed 0.",
@@ -34,6 +36,47 @@ def test_it_states_what_was_run(run, results):
         "an exact McNemar test",
         f"mpbench {mpbench.__version__}, PyTorch {torch.__version__},",
     ]:
+        assert statement in methods
+
+
+def test_it_gives_the_specs_that_rules_and_named_entries_hide(run):
+    recipes = {"mine": {"spec": "e4m3"}, "mixed": {"spec": "w4a8/int32", "layer": {"fc1": "int8"}}}
+    Path("named.yaml").write_text(yaml.safe_dump({"grid": list(recipes), "recipes": recipes}))
+    run("named.yaml", "--epochs=1", "--calibration=minmax", "--out=named")
+    methods = methods_in("named/results.md")
+    assert (
+        "In mine, the operands, every product and every partial sum were rounded to e4m3."
+        in methods
+    )
+    assert (
+        "In mixed, these layers had their own specs: fc1=int8. In any other, the weights were int4 "
+        "and the inputs uint8, the products exact and the sums int32."
+    ) in methods
+
+
+@pytest.mark.parametrize(
+    ("flags", "statements"),
+    [
+        (
+            ["--grid=fp8-hybrid,fp16", "--calibration=minmax"],
+            [
+                "scaled e4m3fn operands, and scaled e5m2 gradients.",
+                "Backward pass: simulated like the forward pass.",
+                "Loss scale: for fp8-hybrid, none; for fp16, dynamic.",
+                "Weights: trained in the format from random ones.",
+                "It came after the training",
+            ],
+        ),
+        (
+            ["--grid=fp16", "--backward=fp32", "--loss-scale=256"],
+            ["Backward pass: in float32.", "Loss scale: 256.", "No format was calibrated."],
+        ),
+    ],
+)
+def test_it_says_how_the_backward_pass_ran(run, flags, statements):
+    run("--mode=train", "--epochs=1", *flags)
+    methods = methods_in("mpbench-runs/default/results.md")
+    for statement in statements:
         assert statement in methods
 
 
