@@ -60,7 +60,9 @@ def explain(probe: Probe, entry: Entry, samples: int) -> ExplainFinding:
 
     printable_entry = without_formats(entry)
     verdict = Remedies(limited, printable_entry, references, model, counted).find(layers)
-    flags = f"{flags_for(printable_entry, group, for_study=True)} --samples {samples}"
+    flags = flags_for(printable_entry, group, for_study=True)
+    if not group.training:  # which takes one batch, whatever `samples` is
+        flags += f" --samples {samples}"
     return ExplainFinding(
         title=_title(group, entry),
         origin=probe.origin([entry], flags),
