@@ -41,7 +41,7 @@ def cheapest_caption(summary: Summary, table: Grid) -> str:
         "it, the one with the fewest operand bits, and then the narrowest sum. "
     )
     if BY_MAC_BITS in table.headings:
-        caption += "The last column counts an operand's bits and the sum's together. "
+        caption += "The last column names the cheapest by an operand's bits plus the sum's. "
     return caption + "Within noise means that these samples show no loss; more samples may."
 
 

@@ -40,8 +40,8 @@ def next_steps(summary: Summary) -> list[str]:
     if to_explain:
         worst = max(to_explain, key=lambda line: summary.drop(line) or 0)
         sentences.append(
-            f"To find why {worst.model} loses accuracy in {worst.entry}, and a remedy, repeat "
-            f"the command with explain in place of run, and --grid {worst.entry}."
+            f"To find why {worst.model} loses accuracy in {worst.entry}, and a remedy, give "
+            f"mpbench explain the run's flags and --grid {worst.entry}."
         )
     return sentences
 

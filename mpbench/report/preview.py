@@ -34,7 +34,7 @@ def print_layers(console: Console, run: Run) -> None:
         rows = [_layer_row(line) for line in listing.lines]
         print_grid(console, Grid(list(_LAYER_COLUMNS), rows, labels=4))
         counted = listing.audit
-        say(console, f"{counted.macs:,} MACs a sample, {counted.coverage:.6g}% as the spec says.")
+        say(console, f"{counted.macs:,} MACs a sample, {counted.coverage:.6g}% run as listed.")
         for escape in counted.escapes:
             say_wrapped(console, escape, "red")
             meanings["ESCAPED"] = _ESCAPED

@@ -149,9 +149,9 @@ class Convert(_Conversion):
 
         notes = []
         if layers := layers_with(model, INPUT_GAIN):
-            notes.append(f"layers that multiply their input by powers of two: {len(layers)}")
+            notes.append(f"layers whose input +equalize scales by powers of two: {len(layers)}")
         if layers := layers_with(model, INPUT_ROTATION):
-            notes.append(f"layers that rotate their input by a Hadamard matrix: {len(layers)}")
+            notes.append(f"layers whose input +equalize rotates (Hadamard): {len(layers)}")
         return notes
 
     def columns(self) -> Mapping[str, object]:
