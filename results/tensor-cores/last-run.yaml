@@ -39,6 +39,7 @@ decay_rate: 0.1
 tensorboard: false
 device:
 - auto
+jobs: 2
 threads: 1
 launcher: local
 time: 240
