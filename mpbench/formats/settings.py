@@ -24,6 +24,7 @@ ROLES = ("input", "weight", "bias", "output", "gradient")
 _PASSES = ("spec", "backward")
 RULE_KEYS = (*_PASSES, *ROLES)
 OPTIMIZER_KEYS = ("grad", "momentum", "acc", "weight")
+CALIBRATION_METHODS = ("minmax", "percentile", "mse")
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
+from mpbench.formats.settings import CALIBRATION_METHODS
 from mpbench.report.methods_of_formats import arithmetic_sentences, weights_sentences
 from mpbench.report.phrases import for_each, in_words, named_by_format
 from mpbench.report.rows import Row
@@ -11,7 +12,6 @@ from mpbench.report.summary import Line, Summary
 from mpbench.suite.columns import TRAINED
 from mpbench.tasks.statistics import SIGNIFICANCE
 
-_CALIBRATORS = ("minmax", "mse", "percentile")
 _LIBRARIES = {
     "mpbench": "mpbench",
     "torch": "PyTorch",
@@ -96,7 +96,7 @@ def _calibration(lines: list[Line]) -> str:
             " The data had no other samples, so each half of the evaluated ones was scored with "
             "scales from the other half."
         )
-    calibrated = [line for line, text in described if text.startswith(_CALIBRATORS)]
+    calibrated = [line for line, text in described if text.startswith(CALIBRATION_METHODS)]
     if any(TRAINED in line.method.split(", ") for line in calibrated):
         sentence += " It came after the training, which took its scales from each tensor."
     if any(text.startswith("mse") for _, text in described):

@@ -20,7 +20,7 @@ from mpbench.conversion.routing import Operator, Route, route_of
 from mpbench.errors import InputError, nearest
 from mpbench.formats import Format
 from mpbench.formats.base import FixedRange
-from mpbench.formats.settings import CALIBRATED_KINDS
+from mpbench.formats.settings import CALIBRATED_KINDS, CALIBRATION_METHODS
 from mpbench.ops.precision import PLAIN_FLOAT32, Precision
 from mpbench.ops.scales import has_channel_scales
 from mpbench.torch_internals import AnyConvolution
@@ -36,7 +36,6 @@ from mpbench.transforms.post_training.layer_fit import FitSettings
 from mpbench.transforms.post_training.names import LEAST_SAMPLES_TO_FIT, STEP_NAMES, parse_steps
 from mpbench.transforms.working import working_on_terminal
 
-METHODS = ("minmax", "percentile", "mse")
 _LINEAR_LAYERS = (nn.Linear, nn.Bilinear, nn.MultiheadAttention)
 
 
@@ -197,8 +196,8 @@ def scaled_inputs(model: nn.Module) -> dict[tuple[str, str], Format]:
 def _check_settings(model: nn.Module, settings: FitSettings, samples: int) -> None:
     if settings.method == "dynamic" and not settings.steps:
         raise InputError("dynamic scales are what convert gives, and need no calibration")
-    if settings.method not in (*METHODS, "dynamic"):
-        hint = nearest(str(settings.method), METHODS)
+    if settings.method not in (*CALIBRATION_METHODS, "dynamic"):
+        hint = nearest(str(settings.method), CALIBRATION_METHODS)
         if str(settings.method) in STEP_NAMES:
             hint = f"; give it as steps={settings.method!r}"
         raise InputError(f"there is no calibration {settings.method!r}{hint}")
