@@ -103,7 +103,6 @@ class Task(ABC):
         metrics: The first is the headline, which is compared with the baseline's.
         output_count: The outputs that a model is built with.
         caption: What a table says of its figures, if anything.
-        statistics_terms: What a report's "Methods" calls the intervals and the test of `compare`.
         trains: False if models cannot be trained for it.
         scores_in_rows: Whether a sample's score may be a row of values, and not just one.
     """
@@ -111,6 +110,7 @@ class Task(ABC):
     metrics: tuple[Metric, ...]
     output_count: int = 1
     caption: str = ""
+    # What a report's "Methods" calls the intervals and the test of `compare`.
     statistics_terms = StatisticsTerms(intervals="at 95%", paired_test="a paired test")
     trains: bool = True
     scores_in_rows: bool = False
