@@ -233,16 +233,16 @@ def _scales_of(blocks: Tensor, target: ScaledFormat, along: Along) -> Scaled:
         return _row(blocks, target, along)
     if _has_scale_for_each_block(target):
         return _by_blocks(blocks, target, along, seed=None)
-    found = _by_ranges(blocks, target.calibrated, along.in_blocks(), _rule(target))
-    return Scaled(blocks, target.element, found.scale, found.zero_point)
+    scaling = _by_ranges(blocks, target.calibrated, along.in_blocks(), _rule(target))
+    return Scaled(blocks, target.element, scaling.scale, scaling.zero_point)
 
 
 def _by_blocks(blocks: Tensor, target: ScaledFormat, along: Along, seed: int | None) -> Scaled:
     """Finds a scale for each block. With a seed, it rounds the elements in the same pass."""
     tensor_scale = _tensor_scale(blocks, target, along.in_blocks())
-    found = scale_blocks(blocks, along.axis + 1, _rule(target), tensor_scale, seed)
-    elements = blocks if found.elements is None else found.elements
-    return Scaled(elements, target.element, found.scale, found.zero_point, None, tensor_scale)
+    scaling = scale_blocks(blocks, along.axis + 1, _rule(target), tensor_scale, seed)
+    elements = blocks if scaling.elements is None else scaling.elements
+    return Scaled(elements, target.element, scaling.scale, scaling.zero_point, None, tensor_scale)
 
 
 def _by_ranges(x: Tensor, fixed: FixedRange | None, along: Along, rule: ScaleRule) -> Found:

@@ -41,9 +41,11 @@ def check_installed() -> None:
 def score_detections(detections: Tensor, objects: Tensor) -> Scores:
     """Scores each image. A detection that is not finite is left out, and marks its image."""
     is_finite = detections.isfinite().all(2)
-    found = [real_rows(rows[finite]) for rows, finite in zip(detections, is_finite, strict=True)]
-    rows: dict[str, list[list[float]]] = {name: [[] for _ in found] for name in _DTYPES}
-    for match in _matches(found, [real_rows(rows) for rows in objects]):
+    finite_detections = [
+        real_rows(rows[finite]) for rows, finite in zip(detections, is_finite, strict=True)
+    ]
+    rows: dict[str, list[list[float]]] = {name: [[] for _ in finite_detections] for name in _DTYPES}
+    for match in _matches(finite_detections, [real_rows(rows) for rows in objects]):
         image, label = match["image_id"], match["category_id"] + 1
         is_ignored = match["dtIgnore"].astype(bool)
         rows["confidences"][image] += match["dtScores"]

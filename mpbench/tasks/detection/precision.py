@@ -39,8 +39,10 @@ class _Ranking:
             ignored = np.flatnonzero(self.ignored >> threshold & 1)
             skipped = np.pad(weights[:, ignored].cumsum(1), ((0, 0), (1, 0)))
             counted = detected[:, hits] - skipped[:, ignored.searchsorted(hits)]
-            found = weights[:, hits].cumsum(1)
-            by_threshold.append(_area(found / counted.clip(min=1), found / objects.clip(min=1)))
+            true_positives = weights[:, hits].cumsum(1)
+            by_threshold.append(
+                _area(true_positives / counted.clip(min=1), true_positives / objects.clip(min=1))
+            )
         return np.where(objects > 0, np.stack(by_threshold, 1), np.nan)
 
 

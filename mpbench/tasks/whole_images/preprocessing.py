@@ -51,11 +51,11 @@ def settled(preprocessing: Preprocessing, settings: ModelSettings, data: Data) -
     if settings.crop_pct not in (None, 1):
         raise InputError("masks and boxes are scored on whole images, so leave --crop-pct out")
     if data.test.is_ready:
-        own = profile_of(data).preprocessing
-        assert own is not None
-        if len(own.input_size) != 3:
-            raise InputError(f"an image is [channel, height, width], and not {own.input_size}")
-        return replace(own, crop_mode=STORED_SIZE)
+        given = profile_of(data).preprocessing
+        assert given is not None
+        if len(given.input_size) != 3:
+            raise InputError(f"an image is [channel, height, width], and not {given.input_size}")
+        return replace(given, crop_mode=STORED_SIZE)
     flagged = with_flags(preprocessing, settings)
     if settings.img_size or settings.input_size:
         return replace(flagged, crop_mode=SQUASH)
