@@ -28,6 +28,13 @@ class TorchVersionError(MpbenchError, RuntimeError):
     """The installed PyTorch lacks one of the private names that mpbench needs."""
 
 
+class DisplayClosed(BaseException):
+    """Whatever read a run's progress is gone, such as a worker's parent or the end of a pipe.
+
+    Like KeyboardInterrupt it is no `Exception`, so it stops the work and fails no cell.
+    """
+
+
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0) -> str:
     """Writes the end of an error message, which suggests the choice that is closest to `word`.
 

@@ -24,7 +24,7 @@ from mpbench.cli import (
 )
 from mpbench.cli.help import TopicalCommand, examples_of
 from mpbench.cli.startup import ask_for_huge_pages
-from mpbench.errors import InputError, MpbenchError, first_line
+from mpbench.errors import DisplayClosed, InputError, MpbenchError, first_line
 from mpbench.report.terminal import say
 
 BAD_INPUT = 2
@@ -48,6 +48,8 @@ def _failing_on_exit(command: Callable[..., None]) -> Callable[..., None]:
     def guarded(**options: object) -> None:
         try:
             command(**options)
+        except DisplayClosed:
+            raise typer.Exit(1) from None
         except SystemExit as error:
             if isinstance(error.__context__, BrokenPipeError):  # rich exits so, as under `| head`
                 raise typer.Exit(1) from None

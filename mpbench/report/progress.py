@@ -15,6 +15,7 @@ from rich.progress import (
 from rich.table import Column
 from rich.text import Text
 
+from mpbench.errors import DisplayClosed
 from mpbench.report.terminal import printable, say_message
 from mpbench.suite.records import Cell, Record
 from mpbench.tasks.registry import find_task
@@ -65,7 +66,10 @@ class ProgressDisplay(Progress):
 
     def say(self, text: str) -> None:
         """Prints a message above the bars."""
-        say_message(self.console, text)
+        try:
+            say_message(self.console, text)
+        except SystemExit:  # rich's answer to a closed pipe, which a cell would blame on its model
+            raise DisplayClosed from None
 
     @contextmanager
     def working(self, what: str, total: int) -> Iterator[Advance]:

@@ -4,11 +4,11 @@ import multiprocessing
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
-from mpbench.errors import MpbenchError
+from mpbench.errors import DisplayClosed, MpbenchError
 from mpbench.ops.float32 import strict_float32
 from mpbench.suite.cells import complete
 from mpbench.suite.identity import identity_of
@@ -77,41 +77,58 @@ class Fatal:
 Message = Began | Said | Working | Advanced | Done | Fatal
 
 
-class _Relay:
-    """A display that passes everything on to the parent's."""
+class _Parent:
+    """The worker's end of the pipe, and its display. It raises DisplayClosed after a hang-up."""
 
     def __init__(self, connection: Connection) -> None:
-        self._send = connection.send
+        self._connection = connection
+
+    def next_job(self) -> Job:
+        try:
+            job: Job = self._connection.recv()
+        except (EOFError, ConnectionError):
+            raise DisplayClosed from None
+        return job
+
+    def send(self, message: Message) -> None:
+        try:
+            self._connection.send(message)
+        except ConnectionError:
+            raise DisplayClosed from None
 
     def say(self, text: str) -> None:
-        self._send(Said(text))
+        self.send(Said(text))
 
     @contextmanager
     def working(self, what: str, total: int) -> Iterator[Advance]:
-        self._send(Working(what, total))
-        yield lambda count: self._send(Advanced(count))
+        self.send(Working(what, total))
+        yield lambda count: self.send(Advanced(count))
 
 
 def serve(connection: Connection, config: Config, slot: WorkerSlot) -> None:
     """Does one job after another, until the parent hangs up."""
     threading.Thread(target=_die_with_parent, daemon=True).start()
-    try:
-        run = Run.plan(config, [slot])
-        last_group = None
-        weights = None
-        while True:
-            job: Job = connection.recv()
-            connection.send(Began())
-            if weights is None or job.group != last_group:
-                weights = StartingWeights(run.group(job.group, _Relay(connection)))
-                last_group = job.group
-            with strict_float32(slot.device):
-                outcome = _perform(job, weights)
-            connection.send(Done(outcome, is_spoilt=has_sticky_error(slot.device)))
-    except (EOFError, BrokenPipeError):
-        return
-    except (MpbenchError, OSError) as error:
-        connection.send(Fatal(str(error)))
+    parent = _Parent(connection)
+    with suppress(DisplayClosed):
+        try:
+            _do_jobs(parent, config, slot)
+        except (MpbenchError, OSError) as error:
+            parent.send(Fatal(str(error)))
+
+
+def _do_jobs(parent: _Parent, config: Config, slot: WorkerSlot) -> None:
+    run = Run.plan(config, [slot])
+    last_group = None
+    weights = None
+    while True:
+        job = parent.next_job()
+        parent.send(Began())
+        if weights is None or job.group != last_group:
+            weights = StartingWeights(run.group(job.group, parent))
+            last_group = job.group
+        with strict_float32(slot.device):
+            outcome = _perform(job, weights)
+        parent.send(Done(outcome, is_spoilt=has_sticky_error(slot.device)))
 
 
 def _perform(job: Job, weights: StartingWeights) -> Outcome:

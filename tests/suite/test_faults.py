@@ -25,7 +25,8 @@ from helpers import (
 import mpbench
 from mpbench.conversion.convert import precisions_in
 from mpbench.models.small import mlp
-from mpbench.suite import identity
+from mpbench.suite import identity, workers
+from mpbench.suite.worker_process import Advanced
 
 
 class Stuck(Residual):
@@ -69,11 +70,11 @@ def test_a_run_that_is_killed_at_random_ends_as_a_whole_one(kills, epochs, cli, 
     finished = {}
     cli(*training, "--out=whole")
     for turn in range(kills):
-        workers = ["--jobs=1"] if turn % 3 == 1 else []
-        worker_start_seconds = 4 if workers else 0
+        jobs = ["--jobs=1"] if turn % 3 == 1 else []
+        worker_start_seconds = 4 if jobs else 0
         Path("killed/machine.json").unlink(missing_ok=True)
         # With a cache of its own, so that it is caught compiling too.
-        run = start(*training, *workers, "--out=killed", env={"MPBENCH_CACHE": "cache"})
+        run = start(*training, *jobs, "--out=killed", env={"MPBENCH_CACHE": "cache"})
         wait_until(Path("killed/machine.json").exists)
         time.sleep(draw.uniform(0, 2.5) + worker_start_seconds)
         run.kill()
@@ -89,10 +90,32 @@ def test_a_run_that_is_killed_at_random_ends_as_a_whole_one(kills, epochs, cli, 
     assert_same_weights("whole", "killed")
 
 
-@pytest.mark.parametrize("workers", [[], ["--jobs=1"]])
-def test_ctrl_c_stops_a_long_kernel(workers, cli, small_data):
+def test_a_worker_that_loses_its_parent_fails_no_cell(cli, training, monkeypatch):
+    def hang_up(worker, message):
+        """Leaves the worker to find the pipe closed before it learns that its parent is dead."""
+        if isinstance(message, Advanced):
+            worker.connection.close()
+            worker._process.join()
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(workers._Worker, "_handle", hang_up)
+    printed = cli(*training, "--epochs=1000", "--jobs=1", status=130)
+    assert not list(Path().glob("*/*/records/*"))
+    assert "Traceback" not in printed.err
+
+
+def test_a_closed_pipe_stops_a_run_and_fails_no_cell(small_data, tmp_path):
+    run = start("run", "--models=mlp", "--data", small_data, "--device=cpu", cwd=tmp_path)
+    run.stderr.close()  # before the run says that it trains the model
+    assert run.wait() == 1
+    assert list(tmp_path.glob("*/*/suites/*"))
+    assert not list(tmp_path.glob("*/*/records/*"))
+
+
+@pytest.mark.parametrize("jobs", [[], ["--jobs=1"]])
+def test_ctrl_c_stops_a_long_kernel(jobs, cli, small_data):
     flags = ["--models=test_faults:Stuck", "--pretrained", "--data", small_data, "--grid=e4m2"]
-    run = start("run", *flags, "--allow-chance", *workers, "--device=cpu", "--threads=1")
+    run = start("run", *flags, "--allow-chance", *jobs, "--device=cpu", "--threads=1")
     wait_until(Path("stuck").exists)
     time.sleep(1)
     os.killpg(run.pid, signal.SIGINT)
