@@ -21,6 +21,7 @@ _MOST_WAITING_FLOATS = 10
 _LONGEST_WORD = 14  # in a paragraph; a longer one may break after its punctuation
 _JOINT = re.compile(r"(?<=[:/,+_])(?=.)")
 _SHRUNK_TO_FIT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
+_DAGGER = "\N{DAGGER}"  # for the noise mark, since in a paper a tilde before a figure means "about"
 _LATEX = {
     **{mark: f"\\{mark}" for mark in "#$%&_{}"},
     **{mark: f"{{{mark}}}" for mark in "[]*-`'"},  # which a row's end, or a ligature, would take
@@ -32,6 +33,7 @@ _LATEX = {
     "|": r"\textbar{}",
     '"': r'\texttt{"}',
     "±": r"$\pm$",
+    _DAGGER: r"$^\dagger$",
 }
 _LATEX_ACCENTS = {
     "\N{COMBINING GRAVE ACCENT}": "`",
@@ -76,7 +78,8 @@ def _parts(report: Report) -> Iterator[tuple[str, str]]:
 def _chapter_parts(chapter: Chapter, pivot: str | None) -> Iterator[tuple[str, str]]:
     summary = chapter.summary
     yield f"{chapter.name}-methods", _methods(chapter.methods)
-    caption = f"{CHEAPEST_TITLE}, on {chapter.title}. {chapter.cheapest_caption}"
+    choice = chapter.cheapest_caption.replace(f"({NOISE_MARK})", f"({_DAGGER})")
+    caption = f"{CHEAPEST_TITLE}, on {chapter.title}. {choice}"
     yield _table(f"{chapter.name}-cheapest", chapter.cheapest, caption)
 
     figures = {figure.name: figure for figure in summary.figures}
@@ -117,7 +120,8 @@ def _marks(grid: Grid) -> str:
         SHARED_MARK: "throughput that was measured on a shared device",
     }
     starts = {mark for row in grid.rows for text in row[grid.labels :] for mark in text[:2]}
-    return "".join(f" {mark} marks {text}." for mark, text in meanings.items() if mark in starts)
+    sentences = (f" {mark} marks {text}." for mark, text in meanings.items() if mark in starts)
+    return "".join(sentences).replace(NOISE_MARK, _DAGGER)
 
 
 def _table(name: str, grid: Grid, caption: str, by_model: bool = False) -> tuple[str, str]:
@@ -193,8 +197,11 @@ def _row(cells: list[str]) -> str:
 
 
 def _figure(text: str) -> str:
-    """Escapes a figure, and gives a negative one a minus sign in place of a hyphen."""
-    return re.sub(r"^(\$\\sim\$)?\{-\}(?=\d)", r"\1{$-$}", _latex(text))
+    """Escapes a figure, with a minus sign for a hyphen and a dagger after one within noise."""
+    figure = re.sub(r"^\{-\}(?=\d)", "{$-$}", _latex(text.removeprefix(NOISE_MARK)))
+    if text.startswith(NOISE_MARK):
+        return rf"{figure}\rlap{{{_latex(_DAGGER)}}}"  # of no width, so that the digits line up
+    return figure
 
 
 def _prose(text: str) -> str:

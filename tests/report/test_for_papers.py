@@ -79,6 +79,19 @@ def test_a_table_that_outgrows_a_page_goes_on_and_loses_nothing():
         assert text.count("79.00") == len(results)
 
 
+def test_a_paper_marks_a_result_within_noise_with_a_dagger():
+    report = report_of(("a", "close", 8, 32, -1, 0.5, "ok"), ("a", "lossy", 4, 16, -9, 0.001, "ok"))
+    tables = [text for name, text in fragments(report).items() if not name.endswith("-methods")]
+    cheapest, by_model, results = tables
+    assert r"79.00\rlap{$^\dagger$}" in by_model
+    assert r"71.00 \\" in by_model
+    for table in (cheapest, results):
+        assert r"{$-$}1.00\rlap{$^\dagger$}" in table
+    for table in tables:
+        assert r"$^\dagger$" in re.search(r"\\caption.*", table)[0]
+        assert r"\sim" not in table
+
+
 def test_sections_on_other_samples_of_one_data_set_are_told_apart():
     (section,) = report_of(("a", "int8", 8, 32, 0, 1, "ok")).sections
     rows = [replace(row, cell=replace(row.cell, sample_id="0ther")) for row in section.rows]
