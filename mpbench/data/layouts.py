@@ -13,7 +13,7 @@ from mpbench.data.dataset import Data, Split, is_synset
 from mpbench.data.image_files import entries_in, images_under, is_image, subfolders_of
 from mpbench.data.image_index import comparable
 from mpbench.data.labels import Labels, SplitLabels, check_agreement, is_class_number, read_labels
-from mpbench.data.splits import Role, role_of, role_within
+from mpbench.data.splits import Role, folder_name, role_of, role_within
 from mpbench.errors import InputError
 
 LABEL_SUFFIXES = (".csv", ".tsv")
@@ -60,7 +60,7 @@ def read_label_file(path: Path) -> Data:
     classes = {*labels.test.values(), *labels.train.values()}
     in_order = SplitLabels(dict(sorted(labels.test.items())), dict(sorted(labels.train.items())))
     numbered = all(map(is_class_number, classes))
-    return _assemble(path.parent.name, classes, in_order, numbered)
+    return _assemble(folder_name(path.parent), classes, in_order, numbered)
 
 
 def _assemble(name: str, class_names: Iterable[str], labels: SplitLabels, numbered: bool) -> Data:

@@ -97,3 +97,6 @@ def test_a_splits_folder_is_named_with_its_data_set(cli, small_data, results):
     cli("report", "mpbench-runs/default", "--out=paper", "--write=tex")
     assert results()[0]["dataset"] == "clothes/val"
     assert "samples of clothes/val" in Path("paper/tables/clothes-val-methods.tex").read_text()
+    rows = [f"{path.parent.name}/{path.name},{path.parent.name}" for path in folder.glob("../*/*")]
+    Path("clothes/val/labels.csv").write_text("\n".join(rows))
+    assert load_data("clothes/val/labels.csv").name == "clothes/val"
