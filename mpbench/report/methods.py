@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from mpbench.formats.settings import CALIBRATION_METHODS
 from mpbench.report.methods_of_formats import arithmetic_sentences, weights_sentences
+from mpbench.report.methods_terms import term_sentences
 from mpbench.report.phrases import for_each, in_words, named_by_format
 from mpbench.report.rows import Row
 from mpbench.report.sections import Section
@@ -67,6 +68,7 @@ def methods(section: Section, summary: Summary) -> str:
         return "Nothing was measured, since every result failed."
     sentences = [
         *arithmetic_sentences(lines),
+        *term_sentences(rows),
         *weights_sentences(lines),
         f"Each model was evaluated on {_data(section)}{_seeds(rows)}.",
         for_each("Preprocessing", [(row.cell.model, _preprocessing(row)) for row in rows]),
@@ -100,7 +102,7 @@ def _calibration(lines: list[Line]) -> str:
     if any(TRAINED in line.method.split(", ") for line in calibrated):
         sentence += " It came after the training, which took its scales from each tensor."
     if any(text.startswith("mse") for _, text in described):
-        sentence += " Under mse, each range is the one with the least mean squared error."
+        sentence += " Under mse, each activation's range has the least mean squared error."
     return sentence or "No format was calibrated."
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from mpbench.formats.native import NATIVE_TYPES
-from mpbench.report.phrases import for_each, grouped, named_by_format, shortened
+from mpbench.report.phrases import for_each, grouped, in_words, named_by_format, shortened
 from mpbench.report.rows import Row
 from mpbench.report.summary import Line
 from mpbench.suite.columns import BASELINE, DIRECT_CAST, FINE_TUNED, TRAINED
@@ -41,9 +41,14 @@ def arithmetic_sentences(lines: list[Line]) -> list[str]:
     datapaths = named_by_format([(line, _datapath_with_rules(line)) for line in compared])
     sentences += [f"In {names}, {text}." for text, names in shortened(grouped(datapaths)).items()]
     if any("fp8-hybrid" in line.first.cell.arithmetic.operands for line in simulated):
-        sentences.append("fp8-hybrid has scaled e4m3fn operands, and scaled e5m2 gradients.")
+        sentences.append("fp8-hybrid has scaled e4m3fn operands.")
     if lines and lines[0].first.cell.mode == "train":
-        for topic, describe in [("Backward pass", _backward), ("Loss scale", _loss_scale)]:
+        topics = {
+            "Backward pass": _backward,
+            "Loss scale": _loss_scale,
+            "The optimizer's weights and moments": _optimizer_state,
+        }
+        for topic, describe in topics.items():
             described = [(line, describe(line.first)) for line in compared]
             sentences.append(for_each(topic, named_by_format(described)))
     settings = [(line, _settings(line.first)) for line in compared]
@@ -71,7 +76,7 @@ def weights_sentences(lines: list[Line]) -> list[str]:
 
 def _datapath_with_rules(line: Line) -> str:
     if rules := line.first.cell.arithmetic.rules:
-        return f"these layers had their own specs: {rules}. In any other, {_datapath(line)}"
+        return f"these layers had their own specs: {rules}. In any other layer, {_datapath(line)}"
     return _datapath(line)
 
 
@@ -96,6 +101,8 @@ def _datapath(line: Line) -> str:
         factors = f"the operands were {operands}"
     if sum_format == "pytorch":
         return f"{factors}, and PyTorch multiplied and added them in float32"
+    if line.first.cell.multiplier_error:
+        product = f"from the approximate multiplier {product}"
     return f"{factors}, the products {product} and the sums {sum_format}"
 
 
@@ -107,7 +114,16 @@ def _backward(row: Row) -> str:
         return "in float32" if arithmetic.backward == BASELINE else f"in {arithmetic.own_backward}"
     if row.cell.multiplier_error is not None:
         return "simulated like the forward pass, but with exact products"
+    if "fp8-hybrid" in arithmetic.operands:
+        return "simulated like the forward pass, but with scaled e5m2 gradients"
     return "simulated like the forward pass"
+
+
+def _optimizer_state(row: Row) -> str:
+    arithmetic = row.cell.arithmetic
+    if arithmetic.opt_spec:
+        return f"rounded as {arithmetic.opt_spec}"
+    return "in float32" if arithmetic.is_simulated else ""
 
 
 def _loss_scale(row: Row) -> str:
@@ -125,7 +141,10 @@ def _loss_scale(row: Row) -> str:
 
 def _settings(row: Row) -> str:
     """Lists what no other sentence says, and any MACs that the simulation did not reach."""
-    parts = [replace(row.cell.arithmetic, rules="").describe_settings(training=False)]
+    unsaid = replace(row.cell.arithmetic, rules="", ops="", opt_spec=None)
+    parts = [unsaid.describe_settings(training=False)]
+    if operators := row.cell.arithmetic.ops.split(",")[1:]:  # the products come first
+        parts.append(f"{in_words(operators)} operators were simulated too")
     coverage = row.measurements.mac_coverage
     if coverage is not None and coverage < 100 and row.cell.arithmetic.is_simulated:
         parts.append(f"{coverage:.4g}% of the multiply-accumulates ran in the format")

@@ -49,8 +49,8 @@ def test_it_gives_the_specs_that_rules_and_named_entries_hide(run):
         in methods
     )
     assert (
-        "In mixed, these layers had their own specs: fc1=int8. In any other, the weights were int4 "
-        "and the inputs uint8, the products exact and the sums int32."
+        "In mixed, these layers had their own specs: fc1=int8. In any other layer, the weights "
+        "were int4 and the inputs uint8, the products exact and the sums int32."
     ) in methods
 
 
@@ -60,8 +60,10 @@ def test_it_gives_the_specs_that_rules_and_named_entries_hide(run):
         (
             ["--grid=fp8-hybrid,fp16", "--calibration=minmax"],
             [
-                "scaled e4m3fn operands, and scaled e5m2 gradients.",
-                "Backward pass: simulated like the forward pass.",
+                "fp8-hybrid has scaled e4m3fn operands.",
+                "for fp8-hybrid, simulated like the forward pass, but with scaled e5m2 gradients;",
+                "for fp16, simulated like the forward pass.",
+                "The optimizer's weights and moments: in float32.",
                 "Loss scale: for fp8-hybrid, none; for fp16, dynamic.",
                 "Weights: trained in the format from random ones.",
                 "It came after the training",
@@ -78,6 +80,39 @@ def test_it_says_how_the_backward_pass_ran(run, flags, statements):
     methods = methods_in("mpbench-runs/default/results.md")
     for statement in statements:
         assert statement in methods
+
+
+def test_it_claims_no_gradients_that_were_not_used(run):
+    flags = ("--backward=fp32", "--opt-spec=bf16", "--ops=activation", "--calibration=dynamic")
+    run("--mode=train", "--epochs=1", "--grid=fp8-hybrid", *flags)
+    methods = methods_in("mpbench-runs/default/results.md")
+    assert "e5m2" not in methods
+    assert "weights and moments: rounded as momentum=bf16,acc=bf16." in methods
+    assert "Further settings: activation operators were simulated too." in methods
+
+
+@pytest.mark.parametrize(
+    ("grid", "said", "unsaid"),
+    [
+        ("native-bf16", ["no simulation"], ["ties to even"]),
+        ("e4m3fn/fp16", ["ties to even"], ["Under :", "intN", "scaled formats"]),
+        ("e5m2:sr:tree16", ["is stochastic", "added pairwise"], ["Under :chunkN"]),
+        ("int4:block32,uint8row", ["ties to even"], ["scaled formats", "intN"]),
+        ("int8:range-3..3", ["ties to even"], ["Under :ra", "scaled formats"]),
+        ("int8:pertensor", ["input has one scale."], ["depthwise"]),
+        ("int8,int8:pertensor", ["depthwise and not :pertensor"], ["intN"]),
+        (
+            "int8/mitchell/int18",
+            ["approximate multiplier mitchell", "intN saturates", "if the layer is depthwise"],
+            ["Under :"],
+        ),
+    ],
+)
+def test_it_defines_the_terms_that_it_uses_and_no_others(run, grid, said, unsaid):
+    run(f"--grid={grid}", "--epochs=1")
+    methods = methods_in("mpbench-runs/default/results.md")
+    assert [text for text in said if text not in methods] == []
+    assert [text for text in unsaid if text in methods] == []
 
 
 def test_it_names_only_the_versions_that_the_records_hold(cli):
